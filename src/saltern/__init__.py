@@ -1,0 +1,1 @@
+"""saltern: a fast, exact LLM inference server."""

@@ -1,0 +1,1 @@
+"""What a model computes with, and the implementations that do the computing."""

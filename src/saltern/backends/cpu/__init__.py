@@ -1,0 +1,1 @@
+"""The native CPU backend: C kernels over packed, memory-mapped weights."""

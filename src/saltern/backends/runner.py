@@ -1,0 +1,117 @@
+"""What an engine asks of a backend: a footprint before loading, then one step at a time."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from saltern.contracts.progress import Progress
+from saltern.contracts.request import Sampling, TokenScore
+
+BLOCK_MULTIPLE = 16
+"""A KV block holds a multiple of this many tokens."""
+
+NO_TOKEN = -1
+"""Drawn from a row whose logits are not finite, or whose tokens are all banned."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    """The most that one runner is ever asked to hold."""
+
+    max_model_len: int
+    max_slices: int  # per step
+    max_rows: int  # tokens per step
+    max_wanted: int  # rows of logits per step
+    block_size: int
+    blocks: int
+
+
+@dataclass(slots=True)
+class Slice:
+    """Compute `tokens[start:stop]` of one sequence, whose earlier tokens are in `blocks`.
+
+    In each layer all slices write their keys and values before any reads. So a slice may read a
+    block that another slice of the same step fills.
+    """
+
+    tokens: array[int]  # typecode "i"
+    blocks: array[int]  # typecode "i"; covers `stop` tokens
+    start: int
+    stop: int
+    wanted: int  # the last this many rows get logits
+
+
+@dataclass(frozen=True, slots=True)
+class Bias:
+    """Values added to some logits. Minus infinity bans a token."""
+
+    tokens: array[int]  # typecode "i"
+    values: array[float]  # typecode "f"
+
+
+@dataclass(slots=True)
+class Draw:
+    """Pick the token that follows `tokens[:length]`, from a row of the last step's logits.
+
+    The noise depends only on the seed, the choice, `length - prompt_length` and the token id.
+    """
+
+    row: int  # wanted rows are numbered in slice order; several draws may share one
+    sampling: Sampling  # its seed, temperature, filters and penalties; not its logit_bias
+    choice: int
+    tokens: array[int]  # typecode "i": the prompt, then the output
+    prompt_length: int
+    length: int
+    bias: Bias | None = None
+
+
+@dataclass(slots=True)
+class Score:
+    """Score `token`, and the `top` likeliest tokens, on a row of the last step's logits."""
+
+    row: int
+    token: int
+    top: int
+
+
+class Runner(Protocol):
+    """A loaded model and its KV cache. One thread at a time may call it."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def forward(self, slices: Sequence[Slice]) -> None: ...
+
+    def sample(self, draws: Sequence[Draw]) -> list[int]: ...
+
+    def score(self, scores: Sequence[Score]) -> list[TokenScore | None]:
+        """An entry is None where the row's logits are not finite."""
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Footprint:
+    """What a model needs on a backend. It is known before any weight is read."""
+
+    backend: str
+    cpu_tier: str
+    threads: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+
+
+class Backend(Protocol):
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def scratch_bytes(self, capacity: Capacity) -> int:
+        """The most memory that a step needs besides the weights and the KV cache."""
+
+    def load(self, capacity: Capacity, progress: Progress) -> Runner:
+        """A KV block takes memory only once it has been written."""

@@ -1,0 +1,25 @@
+"""The errors that saltern raises on purpose. Each message names its cause."""
+
+
+class SalternError(Exception):
+    """The base of every error below."""
+
+
+class InvalidRequest(SalternError, ValueError):
+    """A request that cannot be served as written. `param` names the field at fault."""
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidOption(SalternError, ValueError):
+    """A start-up option that is out of range, or that this machine cannot honour."""
+
+
+class ModelError(SalternError):
+    """A model that is missing, damaged or unsupported."""
+
+
+class EngineError(SalternError):
+    """The engine has stopped, or could not compute an answer."""

@@ -1,0 +1,10 @@
+"""The limits on a request. Each is checked before any work starts."""
+
+MAX_BODY_BYTES = 64 * 1024 * 1024
+MAX_JSON_DEPTH = 128
+MAX_CHOICES = 128
+MAX_PROMPTS = 2048
+MAX_STOP_STRINGS = 64
+MAX_STOP_BYTES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_SALT_CHARACTERS = 1024

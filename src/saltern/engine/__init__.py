@@ -1,0 +1,1 @@
+"""Scheduling, the KV cache and the step loop."""

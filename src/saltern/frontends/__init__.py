@@ -1,0 +1,1 @@
+"""The ways in. A frontend reaches the engine only through `EngineClient`."""

@@ -1,0 +1,1 @@
+"""The command line and `LLM`: the only code that wires frontends to an engine."""
