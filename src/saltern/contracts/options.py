@@ -1,0 +1,198 @@
+"""The start-up options. A field here is at once a flag of `saltern serve` and its help text.
+
+To add an option, add one field.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, Self, TypeVar, cast
+
+from saltern.contracts.errors import InvalidOption
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_T = TypeVar("_T")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    least: int = 1
+    most: int = 2**31 - 1  # the kernels count in 32 bits
+    step: int = 1
+
+    def check(self, value: object) -> int:
+        if type(value) is int and self.least <= value <= self.most and value % self.step == 0:
+            return value
+        what = "a whole number" if self.step == 1 else f"a multiple of {self.step}"
+        raise ValueError(f"must be {what} from {self.least} to {self.most}, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """Bytes, or text with a unit: MB counts in thousands and MiB in 1,024s."""
+
+    def check(self, value: object) -> int:
+        size_bytes = value if type(value) is int else 0
+        if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+            number, prefix, binary = match.groups()
+            power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+            size_bytes = int(Decimal(number) * (1024 if binary else 1000) ** power)
+        if size_bytes < 1:
+            raise ValueError(f"must be a positive size such as 512MiB or 2GB, got {value!r}")
+        return size_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    def check(self, value: object) -> str:
+        if isinstance(value, str) and value.strip():
+            return value
+        raise ValueError(f"must be a string that is not empty, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Secret:
+    """A key that travels in an HTTP header. Its value is never shown, not even when refused."""
+
+    def check(self, value: object) -> str:
+        if isinstance(value, str) and re.fullmatch(r"[!-~]+", value):
+            return value
+        raise ValueError("must not be empty, and must be printable ASCII without spaces")
+
+
+@dataclass(frozen=True, slots=True)
+class OneOf:
+    values: tuple[str, ...]
+
+    def check(self, value: object) -> str:
+        if isinstance(value, str) and value in self.values:
+            return value
+        raise ValueError(f"must be {' or '.join(self.values)}, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    def check(self, value: object) -> bool:
+        if isinstance(value, bool):
+            return value
+        raise ValueError(f"must be True or False, got {value!r}")
+
+
+Kind = Count | Size | Text | Secret | OneOf | Switch
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    name: str
+    default: object
+    kind: Kind
+    group: str
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def _option(default: _T, kind: Kind, group: str, help: str) -> _T:
+    metadata = {"kind": kind, "group": group, "help": help}
+    shown = not isinstance(kind, Secret)
+    return cast(_T, dataclasses.field(default=default, repr=shown, metadata=metadata))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A set of options, each checked and normalised on construction."""
+
+    def __post_init__(self) -> None:
+        for option, value in self._values():
+            if value is None and option.default is None:
+                continue
+            try:
+                object.__setattr__(self, option.name, option.kind.check(value))
+            except ValueError as error:
+                raise InvalidOption(f"{option.name} ({option.flag}) {error}") from None
+
+    @classmethod
+    def describe(cls) -> list[Option]:
+        return [
+            Option(each.name, each.default, **each.metadata) for each in dataclasses.fields(cls)
+        ]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """Build this set from those of `values` that belong to it."""
+        names = {option.name for option in cls.describe()}
+        return cls(**{name: value for name, value in values.items() if name in names})
+
+    def public(self) -> dict[str, object]:
+        """Every value but the secrets."""
+        return {
+            option.name: value
+            for option, value in self._values()
+            if not isinstance(option.kind, Secret)
+        }
+
+    def _values(self) -> Iterator[tuple[Option, object]]:
+        return ((option, vars(self)[option.name]) for option in self.describe())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(Options):
+    host: str = _option("127.0.0.1", Text(), "Network", "the address to listen on")
+    port: int = _option(
+        8000, Count(0, 65535), "Network", "the port to listen on; 0 takes any free one"
+    )
+    api_key: str | None = _option(
+        None, Secret(), "Access", "the key that clients must send (default: none is needed)"
+    )
+    admin_key: str | None = _option(
+        None, Secret(), "Access", "the key for operator routes, such as /server_info"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    served_model_name: str | None = _option(
+        None, Text(), "Model", "the model's name in the API (default: MODEL)"
+    )
+    revision: str | None = _option(
+        None, Text(), "Model", "the branch, tag or commit of a hub model (default: main)"
+    )
+    chat_template: str | None = _option(
+        None, Text(), "Model", "a Jinja file, or its text (default: the model's own)"
+    )
+    generation_config: str = _option(
+        "auto",
+        OneOf(("auto", "none")),
+        "Model",
+        "auto takes sampling defaults from the model's generation_config.json",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    threads: int | None = _option(
+        None,
+        Count(1, 1024),
+        "Compute",
+        "compute threads (default: as many as the affinity mask and CPU quota allow)",
+    )
+    max_model_len: int | None = _option(
+        None, Count(), "Capacity", "the longest context, in tokens (default: the model's own)"
+    )
+    max_num_seqs: int = _option(64, Count(), "Capacity", "the most sequences that run at once")
+    max_num_batched_tokens: int = _option(
+        256, Count(), "Capacity", "the most tokens computed in one step"
+    )
+    kv_cache_size: int | None = _option(
+        None, Size(), "Capacity", "KV cache size, such as 512MiB (default: fitted to memory)"
+    )
+    block_size: int = _option(16, Count(16, 1024, step=16), "Capacity", "tokens per KV block")
+    enable_prefix_caching: bool = _option(
+        True, Switch(), "Capacity", "reuse the KV blocks of a prefix seen before"
+    )
