@@ -1,0 +1,143 @@
+"""A model folder: its configuration, and where each of its tensors lies."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from saltern.contracts.errors import ModelError
+from saltern.formats.json_file import read_json
+from saltern.formats.safetensors import read_tensors
+from saltern.formats.tensor import ITEM_BYTES, Tensor
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Checkpoint:
+    folder: Path
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]  # empty if the folder has none
+    eos_token_ids: frozenset[int]
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Return a tensor that can be read and has the shape that the config implies."""
+        tensor = self.tensors.get(name)
+        mismatch = "Check that the config and the weights belong to the same model."
+        if tensor is None:
+            raise ModelError(
+                f"The weights in {self.folder} lack tensor {name}, which {CONFIG} calls for. "
+                + mismatch
+            )
+        if tensor.dtype not in ITEM_BYTES:
+            raise ModelError(
+                f"Tensor {name} in {tensor.path} has dtype {reprlib.repr(tensor.dtype)}. "
+                f"Use weights in one of: {', '.join(ITEM_BYTES)}."
+            )
+        if tensor.shape != shape:
+            raise ModelError(
+                f"Tensor {name} in {tensor.path} has shape {list(tensor.shape)}, "
+                f"but {CONFIG} calls for {list(shape)}. {mismatch}"
+            )
+        return tensor
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Read the configuration and every weight file's header. No weight is read."""
+    folder = folder.absolute()  # tensors are read later, perhaps from another directory
+    config = read_json(folder / CONFIG)
+    refuse_quantized(config)
+    generation_path = folder / GENERATION_CONFIG
+    generation_config = read_json(generation_path) if generation_path.exists() else {}
+    return Checkpoint(
+        folder=folder,
+        config=config,
+        generation_config=generation_config,
+        eos_token_ids=_eos_ids(config, folder / CONFIG)
+        | _eos_ids(generation_config, generation_path),
+        tensors=_find_tensors(folder),
+    )
+
+
+def refuse_quantized(config: Mapping[str, Any]) -> None:
+    quantization = config.get("quantization_config")
+    if quantization:
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise ModelError(
+            f"{CONFIG} has a quantization_config{f' ({reprlib.repr(method)})' if method else ''}, "
+            "and quantized safetensors are not supported. "
+            f"Use the model's unquantized weights, in one of: {', '.join(ITEM_BYTES)}."
+        )
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Return the shard that holds each tensor, as a path that stays inside the index's folder."""
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{path} has no weight_map of tensors to files. Download it again.")
+    for shard in shards.values():
+        if not _is_shard_name(shard):
+            raise ModelError(
+                f"{path} names the shard {reprlib.repr(shard)}, which is not a .safetensors file "
+                "inside the model's folder. Correct it, or download it again."
+            )
+    return shards
+
+
+def no_weights_error(source: str, names: Iterable[str]) -> ModelError:
+    """Explain why a folder or repository that holds these files cannot be loaded."""
+    names = sorted(names)
+    lack = f"{source} has neither {WEIGHTS} nor {INDEX}."
+    if shard := next((name for name in names if name.endswith(".safetensors")), None):
+        return ModelError(
+            f"{lack} It has {shard}: shards need their index, and a single file needs "
+            "that name and transformers' tensor names. Download the full model again."
+        )
+    if pickle := next((name for name in names if name.endswith(_PICKLE_SUFFIXES)), None):
+        return ModelError(
+            f"{lack} It has {pickle}, but such a pickle can run code and is never loaded. "
+            "Convert the weights to safetensors, for example with transformers' save_pretrained."
+        )
+    return ModelError(f"{lack} Download the model's safetensors weights.")
+
+
+def _is_shard_name(name: object) -> bool:
+    # Judged by name alone: in the hub cache every file is a link that leads out of the folder.
+    if not (isinstance(name, str) and name.isprintable() and name.endswith(".safetensors")):
+        return False
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts and "\\" not in name
+
+
+def _find_tensors(folder: Path) -> dict[str, Tensor]:
+    names = {path.name for path in folder.iterdir()}  # a dangling link counts, to be named later
+    if INDEX not in names:
+        if WEIGHTS not in names:
+            raise no_weights_error(str(folder), names)
+        return read_tensors(folder / WEIGHTS)
+    shards = read_index(folder / INDEX)
+    contents = {shard: read_tensors(folder / shard) for shard in sorted(set(shards.values()))}
+    for name, shard in shards.items():
+        if name not in contents[shard]:
+            raise ModelError(
+                f"{folder / shard} lacks tensor {name!r}, which {INDEX} places there. "
+                "Download both again."
+            )
+    return {name: contents[shard][name] for name, shard in shards.items()}
+
+
+def _eos_ids(config: Mapping[str, Any], path: Path) -> frozenset[int]:
+    value = config.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+        raise ModelError(
+            f"eos_token_id in {path} must be a token id or a list of them, "
+            f"got {reprlib.repr(value)}."
+        )
+    return frozenset(ids)

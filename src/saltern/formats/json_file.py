@@ -1,0 +1,57 @@
+"""Read the JSON files of a model folder, and say what is wrong with a damaged one."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from saltern.contracts.errors import ModelError
+
+MAX_JSON_BYTES = 64 * 2**20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_model_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """Yield the open file and its size, or refuse a file that never finished arriving."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would block
+            raise ModelError(f"{path} is not a regular file. Download it again.")
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+            if not start:
+                raise ModelError(f"{path} is empty. Download it again.")
+            if start == _LFS_POINTER:
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the file itself. "
+                    f"Run `git lfs pull` in {path.parent}, or download the file again."
+                )
+            file.seek(0)
+            yield file, os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing. Download the model again.") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object, in UTF-8 or UTF-16, with or without a BOM."""
+    with open_model_file(path) as (file, size_bytes):
+        if size_bytes > MAX_JSON_BYTES:
+            raise ModelError(f"{path} has {size_bytes:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
+        return parse_object(file.read(), source=str(path))
+
+
+def parse_object(data: bytes, *, source: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)  # given bytes, it detects the encoding and skips a BOM
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"{source} is not valid JSON ({error}). Correct it, or download the file again."
+        ) from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{source} is not a JSON object. Correct it, or download the file again.")
+    return value

@@ -1,0 +1,64 @@
+"""Typed access to config.json, so that a bad value is refused by name."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from saltern.contracts.errors import ModelError
+
+_FLOAT32_RANGE = (1e-37, 1e38)
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    values: Mapping[str, Any]
+    prefix: str = ""  # the path to a nested object, for messages
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Fill absent keys. An explicit null stays, since it often means something else."""
+        return Config({**defaults, **self.values}, self.prefix)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def integer(self, key: str, *, least: int = 1, most: int = 2**31 - 1) -> int:
+        value = self.values.get(key)
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= most:
+            raise self.refuse(key, f"an integer from {least} to {most:,}")
+        return value
+
+    def number(self, key: str) -> float:
+        value = self.values.get(key)
+        least, most = _FLOAT32_RANGE
+        if isinstance(value, bool) or not (
+            isinstance(value, int | float) and least <= value <= most
+        ):
+            raise self.refuse(key, "a positive number that float32 can hold")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        """Absent and null are false."""
+        value = self.values.get(key)
+        if value is not None and not isinstance(value, bool):
+            raise self.refuse(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, supported: tuple[str, ...]) -> str:
+        value = self.values.get(key)
+        if not isinstance(value, str) or value not in supported:
+            raise self.refuse(key, f"one of the supported values ({', '.join(supported)})")
+        return value
+
+    def section(self, key: str) -> "Config":
+        """Absent and null are empty."""
+        value = self.values.get(key)
+        if value is not None and not isinstance(value, dict):
+            raise self.refuse(key, "an object")
+        return Config(value or {}, f"{self.prefix}{key}.")
+
+    def refuse(self, key: str, expected: str) -> ModelError:
+        got = f"got {reprlib.repr(self.values[key])}" if self.has(key) else "but it is not set"
+        return ModelError(f"{self.prefix}{key} in config.json must be {expected}, {got}.")

@@ -1,0 +1,54 @@
+"""Which model families exist, found by the `model_type` in config.json."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from saltern.backends.ops import Model
+from saltern.contracts.errors import ModelError
+from saltern.formats.checkpoint import Checkpoint, refuse_quantized
+from saltern.models.architecture import Architecture
+from saltern.models.config import Config
+from saltern.models.decoder import build_decoder
+from saltern.models.llama import read_llama, read_mistral
+from saltern.models.qwen2 import read_qwen2
+from saltern.models.qwen3 import read_qwen3
+
+_FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
+    "llama": read_llama,
+    "mistral": read_mistral,
+    "qwen2": read_qwen2,
+    "qwen3": read_qwen3,
+}
+
+
+def check_supported(config: Mapping[str, Any]) -> None:
+    """Refuse whatever the config alone rules out, so that no weights are downloaded in vain."""
+    _read_architecture(config)
+
+
+def build_model(checkpoint: Checkpoint) -> Model:
+    return build_decoder(_read_architecture(checkpoint.config), checkpoint)
+
+
+def _read_architecture(config: Mapping[str, Any]) -> Architecture:
+    model_type, classes = config.get("model_type"), config.get("architectures")
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise _unsupported("model_type", model_type)
+    # A classifier or an embedding model shares its family's model_type, but predicts no tokens.
+    if classes and not (
+        isinstance(classes, list) and any(str(name).endswith("ForCausalLM") for name in classes)
+    ):
+        raise _unsupported("architectures", classes)
+    refuse_quantized(config)
+    return _FAMILIES[model_type](Config(config))
+
+
+def _unsupported(key: str, value: object) -> ModelError:
+    short = reprlib.Repr()
+    short.maxstring = 80
+    found = f"no {key}" if value is None else f"{key} {short.repr(value)}"
+    return ModelError(
+        f"This model is not supported: its config.json has {found}. Supported are text "
+        f"generators (...ForCausalLM) with one of these model types: {', '.join(_FAMILIES)}."
+    )
