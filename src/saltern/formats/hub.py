@@ -1,0 +1,102 @@
+"""Turn a folder or a hub id into a folder on disk, downloading only what is missing."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from saltern.contracts.errors import ModelError
+from saltern.contracts.progress import Progress, no_progress
+from saltern.formats.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_index
+from saltern.formats.hub_cache import CachedRepo
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER = "tokenizer.json"
+_SMALL_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    _TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+_NAME = r"\w([\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_NAME}/)?{_NAME}", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,199}")
+
+
+def find_model(
+    model: str,
+    *,
+    revision: str | None = None,
+    weights: bool = True,
+    progress: Progress = no_progress,
+) -> Path:
+    """Return the model's folder. With `weights` false, only its small files need be there."""
+    path = Path.home() / model[2:] if model.startswith("~/") else Path(model)
+    try:
+        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+    except OSError as error:
+        raise ModelError(f"{model} cannot be read: {error.strerror}.") from None
+    if is_folder:
+        if revision is not None:
+            raise ModelError(f"--revision applies to a hub id, but {model} is a folder. Omit it.")
+        return path.absolute()
+    if is_file:
+        raise ModelError(
+            f"{model} is a file. Give a hub id, or the folder that holds the model's {CONFIG} "
+            "and safetensors weights."
+        )
+    if not _HUB_ID.fullmatch(model):
+        raise ModelError(
+            f"There is no folder {model!r}, and that is not a hub id of the form OWNER/NAME."
+        )
+    if revision is not None and not _REVISION.fullmatch(revision):
+        raise ModelError(f"--revision must be a branch, a tag or a commit, got {revision!r}.")
+    return _find_on_hub(model, revision or "main", weights, progress)
+
+
+def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -> Path:
+    cache = CachedRepo.of(model)
+    cached = cache.find(revision)
+    missing = _missing(cached, weights, cache.absent(cached, _SMALL_FILES)) if cached else []
+    if cached and not missing:
+        return cached
+
+    # The hub's client is slow to import and stays resident, so a cached start does without it.
+    from saltern.formats.hub_download import HubUnreachable, RemoteRepo
+
+    try:
+        remote = RemoteRepo.look_up(model, revision, cache)
+    except HubUnreachable:
+        # Some tools cache a model without recording which optional files it lacks.
+        if cached is None or _missing(cached, weights, set(_SMALL_FILES) - {_TOKENIZER}):
+            raise
+        logger.warning(
+            "The hub cannot be reached. Using the cached %s, without these optional files: %s.",
+            model,
+            ", ".join(missing),
+        )
+        return cached
+    absent = [name for name in _SMALL_FILES if name != CONFIG and name not in remote.sizes]
+    remote.download([name for name in _SMALL_FILES if name not in absent], "tokenizer", progress)
+    cache.record(revision, remote.folder, absent)
+    if weights:
+        remote.download(_weight_files(remote.folder), "weights", progress)
+    return remote.folder
+
+
+def _missing(folder: Path, weights: bool, absent: Collection[str]) -> list[str]:
+    """The files still to fetch. A file appears in the cache only once it is whole."""
+    names = [name for name in _SMALL_FILES if name == CONFIG or name not in absent]
+    if weights:
+        names += _weight_files(folder)
+    return [name for name in names if not (folder / name).exists()]
+
+
+def _weight_files(folder: Path) -> list[str]:
+    index = folder / INDEX
+    return sorted(set(read_index(index).values())) if index.exists() else [WEIGHTS]

@@ -1,0 +1,30 @@
+"""Fixtures that every test folder shares."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from saltern.formats.hub import find_model
+from tests.tiny import SMOL, make_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def packed_weight_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    """Keep packed weights out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("saltern-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SALTERN_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def smol() -> Path:
+    """The folder of SmolLM2-135M-Instruct, downloaded on first use."""
+    return find_model(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random two-layer Llama with SmolLM2's tokenizer and template, and 512 positions."""
+    return make_tiny(tmp_path_factory.mktemp("tiny-llama"))
