@@ -1,0 +1,180 @@
+"""The engine proper. A step is schedule, run, record."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
+from saltern.contracts.client import Load
+from saltern.contracts.errors import EngineError
+from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
+from saltern.engine.cache import KvCache
+from saltern.engine.checks import check_request
+from saltern.engine.memory import MemoryPlan
+from saltern.engine.scheduler import Scheduler, Step
+from saltern.engine.sequence import Group, Sequence
+from saltern.formats.vocabulary import Vocabulary
+
+Event = tuple[Group, Delta | EngineError]
+"""News for one request. An error is its last."""
+
+_NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
+
+
+@dataclass(slots=True)
+class _Questions:
+    """What a step asks of its logits."""
+
+    prompt_scores: list[tuple[Group, Score]] = field(default_factory=list)
+    draws: list[tuple[Sequence, Draw]] = field(default_factory=list)
+    prompt_only: list[Sequence] = field(default_factory=list)  # complete without a draw
+
+
+class Engine:
+    """Synchronous, and owned by one thread. Only `prepare` and `load` may be called by others."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        plan: MemoryPlan,
+        *,
+        vocabulary: Vocabulary,
+        eos_token_ids: frozenset[int],
+        prefix_caching: bool,
+    ) -> None:
+        self._runner = runner
+        self._max_model_len = plan.capacity.max_model_len
+        self._vocabulary = vocabulary
+        self._eos_token_ids = frozenset(t for t in eos_token_ids if 0 <= t < len(vocabulary.pieces))
+        self._cache = KvCache(plan.capacity, runner.copy_block, prefix_caching=prefix_caching)
+        self._scheduler = Scheduler(self._cache, plan.capacity)
+        self._open: set[Group] = set()
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    def prepare(self, request: Request) -> Group:
+        """Check a request and build its state, for `add`. Raises InvalidRequest."""
+        vocab_size = len(self._vocabulary.pieces)
+        check_request(request, vocab_size=vocab_size, max_model_len=self._max_model_len)
+        return Group(request, self._vocabulary, self._eos_token_ids)
+
+    def add(self, group: Group) -> None:
+        self._open.add(group)
+        self._scheduler.add(group)
+
+    def abort(self, group: Group) -> None:
+        """Free all that a request holds. It may have finished already."""
+        for sequence in (*group.running, *group.waiting):
+            self._remove(sequence)
+
+    def step(self) -> list[Event]:
+        """Run one forward pass, and return what there is to tell."""
+        if self.idle:
+            return []
+        step = self._scheduler.schedule()
+        self._runner.forward(step.slices)
+        return self._record(step)
+
+    def load(self) -> Load:
+        pool, running = self._cache.pool, self._scheduler.running_requests
+        return Load(
+            running_requests=running,
+            queued_requests=max(0, len(self._open) - running),
+            used_kv_blocks=pool.used,
+            cached_kv_blocks=pool.cached,
+            total_kv_blocks=pool.total,
+            kv_block_size=self._cache.block_size,
+        )
+
+    def close(self) -> None:
+        for group in tuple(self._open):
+            self.abort(group)
+        self._runner.close()
+
+    def _record(self, step: Step) -> list[Event]:
+        asked, row = _Questions(), 0
+        for sequence, work in zip(step.sequences, step.slices, strict=True):
+            self._cache.commit(sequence, work)
+            if work.wanted:
+                self._ask(asked, sequence, work, row)
+                row += work.wanted
+
+        events: list[Event] = []
+        self._score_prompts(asked.prompt_scores, events)
+        self._extend(asked.draws, events)
+        for sequence in asked.prompt_only:
+            if not sequence.group.finished:
+                self._emit(sequence, sequence.output.finish("length"), events)
+        return events
+
+    def _ask(self, asked: _Questions, sequence: Sequence, work: Slice, row: int) -> None:
+        """Put a slice's logits to use, from `row` on: each scores or picks the token after it."""
+        group, tokens = sequence.group, sequence.tokens
+        sampling = group.request.sampling
+        if sampling.prompt_logprobs is not None:
+            following = tokens[work.stop - work.wanted + 1 : work.stop + 1]
+            for offset, token in enumerate(following):
+                score = Score(row + offset, token, sampling.prompt_logprobs)
+                asked.prompt_scores.append((group, score))
+        if work.stop < len(tokens):
+            return
+        twins = self._scheduler.fork(sequence) if sequence.output.length == 0 else ()
+        for choice in (sequence, *twins):
+            if sampling.max_tokens == 0:
+                asked.prompt_only.append(choice)
+            else:
+                asked.draws.append((choice, choice.draw(row + work.wanted - 1)))
+
+    def _score_prompts(self, asked: list[tuple[Group, Score]], events: list[Event]) -> None:
+        scores = self._runner.score([score for _, score in asked]) if asked else []
+        for (group, _), score in zip(asked, scores, strict=True):
+            if score is None:
+                self._fail(group, events)
+            else:
+                group.prompt_scores.append(score)
+
+    def _extend(self, asked: list[tuple[Sequence, Draw]], events: list[Event]) -> None:
+        """Draw each sequence's next token, and score it if its request wants that."""
+        draws = [draw for _, draw in asked]
+        tokens = self._runner.sample(draws) if draws else []
+        scores = self._score_draws(draws, tokens)
+        for index, ((sequence, draw), token) in enumerate(zip(asked, tokens, strict=True)):
+            score = scores.get(index)
+            if token == NO_TOKEN or (score is None and draw.sampling.logprobs is not None):
+                self._fail(sequence.group, events)
+            elif not sequence.group.finished:  # a sibling may have failed
+                sequence.tokens.append(token)
+                if (delta := sequence.output.push(token, score)) is not None:
+                    self._emit(sequence, delta, events)
+
+    def _score_draws(self, draws: list[Draw], tokens: list[int]) -> dict[int, TokenScore | None]:
+        asked = {
+            index: Score(draw.row, token, draw.sampling.logprobs)
+            for index, (draw, token) in enumerate(zip(draws, tokens, strict=True))
+            if draw.sampling.logprobs is not None and token != NO_TOKEN
+        }
+        scores = self._runner.score(list(asked.values())) if asked else []
+        return dict(zip(asked, scores, strict=True))
+
+    def _emit(self, sequence: Sequence, delta: Delta, events: list[Event]) -> None:
+        group = sequence.group
+        if not group.reported:
+            group.reported = True
+            scored = group.request.sampling.prompt_logprobs is not None
+            scores = tuple(group.prompt_scores) if scored else None
+            delta = replace(delta, prompt=PromptReport(group.cached_tokens or 0, scores))
+        events.append((group, delta))
+        if delta.finish_reason is not None:
+            self._remove(sequence)
+
+    def _fail(self, group: Group, events: list[Event]) -> None:
+        if not group.finished:
+            self.abort(group)
+            events.append((group, EngineError(_NO_ANSWER)))
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        if sequence.group.finished:
+            self._open.remove(sequence.group)

@@ -1,0 +1,177 @@
+"""Decides which tokens each step computes.
+
+There are no phases: a sequence has tokens known and tokens computed, and a step narrows the gap.
+Running sequences are served oldest first, and one is admitted only when all the others catch up
+within the step. Three things follow:
+
+- Only the youngest can be more than a token behind, so running streams come before any prompt.
+- Every prefix that is under way is in the cache by the time the next sequence looks, so requests
+  that arrive together compute it once, and none has to wait on another in particular.
+- The oldest is never preempted and the pool holds one full context, so work always completes.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from saltern.backends.runner import Capacity, Slice
+from saltern.engine.blocks import blocks_for
+from saltern.engine.cache import KvCache
+from saltern.engine.sequence import Group, Sequence
+
+
+@dataclass(slots=True)
+class Step:
+    """The slices of one forward pass, and what is left of its budget."""
+
+    rows_left: int
+    wanted_left: int
+    sequences: list[Sequence] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
+    caught_up: bool = True  # whether every slice reaches its sequence's last known token
+
+    @property
+    def has_room(self) -> bool:
+        return self.caught_up and self.rows_left > 0 and self.wanted_left > 0
+
+    def add(self, sequence: Sequence) -> Slice:
+        """Give a sequence as much of the budget as it can use."""
+        start, known, first_wanted = sequence.computed, len(sequence.tokens), sequence.first_wanted
+        stop = min(known, start + self.rows_left, first_wanted + self.wanted_left)
+        work = Slice(sequence.tokens, sequence.blocks, start, stop, max(0, stop - first_wanted))
+        self.rows_left -= stop - start
+        self.wanted_left -= work.wanted
+        self.caught_up = stop == known
+        self.sequences.append(sequence)
+        self.slices.append(work)
+        return work
+
+
+class Scheduler:
+    """Requests wait in a queue, then take turns to move their sequences into the running slots."""
+
+    def __init__(self, cache: KvCache, capacity: Capacity) -> None:
+        self._cache = cache
+        self._capacity = capacity
+        # Each running sequence is sure of a row and its logits in every step.
+        self._slots = min(capacity.max_slices, capacity.max_rows, capacity.max_wanted)
+        self._queue: OrderedDict[Group, None] = OrderedDict()
+        self._turns: OrderedDict[Group, None] = OrderedDict()  # those with waiting sequences
+        self._running: list[Sequence] = []  # oldest first
+        self._too_big: Sequence | None = None  # not worth another try until blocks are released
+
+    @property
+    def running_requests(self) -> int:
+        return len({sequence.group for sequence in self._running.copy()})
+
+    def add(self, group: Group) -> None:
+        self._queue[group] = None
+
+    def fork(self, sequence: Sequence) -> list[Sequence]:
+        """Return a request's other choices. They keep the prompt's blocks while they wait."""
+        group = sequence.group
+        twins = [self._cache.fork(sequence, choice) for choice in range(1, group.request.n)]
+        if twins:
+            group.waiting.extend(twins)
+            self._turns[group] = None
+        return twins
+
+    def remove(self, sequence: Sequence) -> None:
+        group = sequence.group
+        if sequence in group.running:
+            group.running.remove(sequence)
+            self._running.remove(sequence)
+        else:
+            group.waiting.remove(sequence)
+        if not group.waiting:
+            self._queue.pop(group, None)
+            self._turns.pop(group, None)
+        self._release(sequence)
+
+    def schedule(self) -> Step:
+        self._share_slots()
+        self._grow()
+        step = Step(self._capacity.max_rows, self._capacity.max_wanted)
+        for sequence in self._running:
+            self._cache.publish(sequence, step.add(sequence))
+        while step.has_room and len(self._running) < self._slots:
+            group = self._next_turn()
+            if group is None or not self._admit(group):
+                break  # skipping ahead would let small requests starve a large one
+            self._cache.publish(self._running[-1], step.add(self._running[-1]))
+        return step
+
+    def _next_turn(self) -> Group | None:
+        """Pick the request with the fewest running sequences, in rotation among equals."""
+        if self._queue and self._may_join(next(iter(self._queue))):
+            self._turns[self._queue.popitem(last=False)[0]] = None
+        return min(self._turns, key=lambda group: len(group.running), default=None)
+
+    def _may_join(self, newcomer: Group) -> bool:
+        """Keep the rotation small, or its prompts would push each other out of the pool."""
+        if len(self._turns) > self._slots or any(g.cached_tokens is None for g in self._turns):
+            return False
+        prompts = (len(group.request.prompt) for group in (*self._turns, newcomer))
+        return sum(blocks_for(n, self._cache.block_size) for n in prompts) <= self._capacity.blocks
+
+    def _share_slots(self) -> None:
+        """When no slot is free, take one from a request that has more than its share."""
+        if len(self._running) == self._slots and (group := self._next_turn()) is not None:
+            richest = max((s.group for s in self._running), key=lambda g: len(g.running))
+            if len(richest.running) > len(group.running) + 1:
+                self._pause(richest.running[-1])
+
+    def _grow(self) -> None:
+        """Find room for each running sequence's new token, at the cost of the youngest."""
+        index = 0
+        while index < len(self._running):
+            if self._cache.reserve(self._running[index]):
+                index += 1
+            elif len(self._running) > 1:
+                youngest = self._running[-1]
+                self._pause(youngest)
+                self._release(youngest)
+            else:
+                self._reserve_alone(self._running[0])
+
+    def _admit(self, group: Group) -> bool:
+        sequence = group.waiting[0]
+        if not self._running:
+            self._reserve_alone(sequence)
+        elif sequence is self._too_big:
+            return False
+        # A spare block for each running sequence, or the newcomer would be preempted at once.
+        elif not self._cache.reserve(sequence, spare=len(self._running)):
+            self._too_big = sequence
+            return False
+        if group.cached_tokens is None:
+            group.cached_tokens = sequence.computed
+        group.running.append(group.waiting.popleft())
+        self._running.append(sequence)
+        if group.waiting:
+            self._turns.move_to_end(group)
+        else:
+            del self._turns[group]
+        return True
+
+    def _reserve_alone(self, sequence: Sequence) -> None:
+        """Make room for the only sequence that can run, by taking blocks from waiting ones."""
+        victims = sorted(self._turns, key=lambda group: group is not sequence.group)
+        while not self._cache.reserve(sequence):
+            for other in victims.pop().waiting:
+                if other is not sequence:
+                    self._release(other)
+
+    def _pause(self, sequence: Sequence) -> None:
+        """Give up a slot, but not the blocks, and be first in line."""
+        group = sequence.group
+        self._running.remove(sequence)
+        group.running.remove(sequence)
+        group.waiting.appendleft(sequence)
+        self._turns[group] = None
+        self._turns.move_to_end(group, last=False)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._cache.release(sequence)
+        self._too_big = None

@@ -1,0 +1,93 @@
+"""The engine's state for one request (a group) and for each of its choices (a sequence)."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import deque
+
+from saltern.backends.runner import Bias, Draw
+from saltern.contracts.request import Request, TokenScore
+from saltern.engine.blocks import block_hash, root_hash
+from saltern.engine.stops import Output, StopRules
+from saltern.formats.vocabulary import Vocabulary
+
+
+class Group:
+    """A request in the engine. It is known by identity, so equal request ids never collide.
+
+    It starts as one sequence, which forks into `n` once the prompt is computed.
+    """
+
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, eos_token_ids: frozenset[int]
+    ) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.rules = StopRules(sampling, vocabulary, eos_token_ids)
+        self.root_hash = root_hash(request.cache_salt)
+        self.bias = _bias(dict(sampling.logit_bias))
+        self.early_bias: Bias | None = None  # in force until min_tokens
+        if sampling.min_tokens:
+            bans = dict.fromkeys((*eos_token_ids, *sampling.stop_token_ids), -math.inf)
+            self.early_bias = _bias(dict(sampling.logit_bias) | bans)
+
+        self.cached_tokens: int | None = None  # known once it has been admitted
+        self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1
+        self.reported = False  # whether its PromptReport has gone out
+        self.running: list[Sequence] = []
+        self.waiting = deque([Sequence(self, 0, array("i", request.prompt))])
+
+    @property
+    def finished(self) -> bool:
+        return not self.running and not self.waiting
+
+
+class Sequence:
+    """One choice: the tokens known so far, of which the first `computed` are in `blocks`."""
+
+    __slots__ = ("blocks", "choice", "computed", "group", "hashes", "output", "tokens")
+
+    def __init__(self, group: Group, choice: int, tokens: array[int]) -> None:
+        self.group = group
+        self.choice = choice
+        self.tokens = tokens
+        self.computed = 0
+        self.blocks = array("i")
+        self.hashes: list[bytes] = []  # of its first full blocks; they outlast a preemption
+        self.output = Output(group.rules, choice)
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed. The cache may supply those before."""
+        group = self.group
+        if self.output.length == 0 and group.request.sampling.prompt_logprobs is not None:
+            return len(group.prompt_scores)
+        return len(self.tokens) - 1
+
+    def hash(self, index: int, block_size: int) -> bytes:
+        """Return the hash of a full block, which covers the namespace and all tokens before."""
+        while len(self.hashes) <= index:
+            parent = self.hashes[-1] if self.hashes else self.group.root_hash
+            start = len(self.hashes) * block_size
+            self.hashes.append(block_hash(parent, self.tokens[start : start + block_size]))
+        return self.hashes[index]
+
+    def fork(self, choice: int) -> Sequence:
+        """Return another choice at the same point. The caller adds it as a holder of the blocks."""
+        twin = Sequence(self.group, choice, self.tokens[:])
+        twin.computed, twin.blocks, twin.hashes = self.computed, self.blocks[:], self.hashes[:]
+        return twin
+
+    def draw(self, row: int) -> Draw:
+        """Ask for the token that follows all the known ones."""
+        group, request = self.group, self.group.request
+        bias = group.early_bias if self.output.length < request.sampling.min_tokens else group.bias
+        tokens = self.tokens
+        return Draw(
+            row, request.sampling, self.choice, tokens, len(request.prompt), len(tokens), bias
+        )
+
+
+def _bias(values: dict[int, float]) -> Bias | None:
+    return Bias(array("i", values), array("f", values.values())) if values else None
