@@ -1,0 +1,6 @@
+"""The HTTP API: serve it whole with `create_app`, or mount `create_openai_router` in your app."""
+
+from saltern.frontends.http.app import create_app, create_openai_router
+from saltern.frontends.http.context import ServerContext
+
+__all__ = ["ServerContext", "create_app", "create_openai_router"]

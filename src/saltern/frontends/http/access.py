@@ -1,0 +1,81 @@
+"""Who may call what: API keys, the admin key, and web pages from elsewhere."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Awaitable, Callable
+
+from fastapi import Request
+
+from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.errors import HttpError
+
+Guard = Callable[[Request], Awaitable[None]]
+
+
+def require_api_key(context: ServerContext) -> Guard:
+    async def guard(request: Request) -> None:
+        if context.api_key is None:
+            return
+        if not (_presents(request, context.api_key) or _presents(request, context.admin_key)):
+            raise _unauthorized("API key")
+
+    return guard
+
+
+def require_operator(context: ServerContext) -> Guard:
+    async def guard(request: Request) -> None:
+        if context.api_key is None and context.admin_key is None:
+            _check_local(request, context.host)
+        elif not _presents(request, context.admin_key):
+            if _presents(request, context.api_key):
+                raise HttpError(403, "this route needs the admin key (--admin-key), not an API key")
+            raise _unauthorized("admin key (--admin-key)")
+
+    return guard
+
+
+def has_foreign_origin(request: Request) -> bool:
+    """Whether a browser sent this for a page that some other server gave it."""
+    origin = request.headers.get("origin")
+    if origin is None:
+        return False
+    host = request.headers.get("host", "").lower()
+    return origin.lower() not in (f"http://{host}", f"https://{host}")
+
+
+def _check_local(request: Request, bound_host: str) -> None:
+    # The peer is checked too: an app that mounts our router may not say what it is bound to.
+    peer_is_local = request.client is None or _is_loopback(request.client.host)
+    if not (_is_loopback(bound_host) and peer_is_local):
+        raise HttpError(403, "operator routes need --admin-key on a server that others can reach")
+    # A page whose own name resolves to loopback is of the same origin, and only Host shows it.
+    host_name = re.sub(r":\d+$", "", request.headers.get("host", ""))
+    if has_foreign_origin(request) or not _is_loopback(host_name):
+        raise HttpError(403, "operator routes need --admin-key from another origin or host name")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _presents(request: Request, key: str | None) -> bool:
+    if key is None:
+        return False
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    offers = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    # Digests have one length, so timing reveals not even the key's. Latin-1 restores raw bytes.
+    wanted = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+    return any(
+        hmac.compare_digest(hashlib.sha256(offer.encode("latin-1").strip()).digest(), wanted)
+        for offer in offers
+    )
+
+
+def _unauthorized(kind: str) -> HttpError:
+    message = f"missing or wrong {kind}: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    return HttpError(401, message, headers={"WWW-Authenticate": "Bearer"})

@@ -1,0 +1,76 @@
+"""The one shape of an error: OpenAI's, with LMDeploy's flat keys beside it."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Response
+
+from saltern.contracts.errors import InvalidRequest, SalternError
+from saltern.frontends.http.replies import json_response
+
+MAX_MESSAGE_CHARACTERS = 1000
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    503: "server_error",
+}
+
+
+class HttpError(SalternError):
+    """A refusal that only HTTP has, with its status."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.headers = headers
+
+
+def error_body(error: SalternError) -> dict[str, Any]:
+    if isinstance(error, HttpError):
+        status, param = error.status, error.param
+    elif isinstance(error, InvalidRequest):
+        status, param = 400, error.param
+    else:
+        status, param = 503, None
+    fields = {
+        "message": _sendable(str(error)),
+        "type": _TYPES.get(status, "invalid_request_error"),
+        "param": param and _sendable(param),
+        "code": status,
+    }
+    return {"error": fields, "object": "error", **fields}
+
+
+def error_response(error: SalternError) -> Response:
+    body = error_body(error)
+    headers = error.headers if isinstance(error, HttpError) else None
+    return json_response(body, status=body["code"], headers=headers)
+
+
+def quote(value: object) -> str:
+    """A caller's value for a message, short however large the value is."""
+    if isinstance(value, dict):
+        return "an object"  # reprlib would sort all of its keys
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxlist, shortener.maxstring = 1, 4, 100
+    return shortener.repr(value)
+
+
+def _sendable(text: str) -> str:
+    """Messages may quote the caller, whose text can be huge or hold half a surrogate pair."""
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        text = text[:MAX_MESSAGE_CHARACTERS] + "..."
+    return text.encode(errors="backslashreplace").decode()

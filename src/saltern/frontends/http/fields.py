@@ -1,0 +1,176 @@
+"""The request fields that several routes share. Ranges are checked later, by `ServedModel`."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import FailFast, Field, WithJsonSchema
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.limits import MAX_TOP_LOGPROBS
+from saltern.contracts.sampling import SamplingParams
+from saltern.frontends.http.body import Body, Items, Unsupported, described
+from saltern.frontends.http.errors import HttpError, quote
+from saltern.frontends.served import ServedModel
+
+_MESSAGE_SCHEMA = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"type": "string", "examples": ["system", "developer", "user", "assistant"]},
+        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
+    },
+}
+
+Messages = Items[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+def check_model(name: str | None, model: ServedModel) -> None:
+    if name is not None and name != model.name:
+        message = f"the model {quote(name)} does not exist; this server has {model.name!r}"
+        raise HttpError(404, message, param="model")
+
+
+class TemplateFields(Body):
+    """How messages become a prompt."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    allow_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: Items[dict[str, Any]] | None = None
+    tool_choice: Annotated[str | dict[str, Any], described("a string or an object")] = "auto"
+
+    unsupported: ClassVar[Unsupported] = {
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "reasoning_effort": ("none",),
+        # LMDeploy's
+        "do_preprocess": (True,),
+        "enable_thinking": (),
+    }
+
+    def encode_messages(self, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+        if self.tools and self.tool_choice != "none":
+            message = 'tools are not supported by this server, unless tool_choice is "none"'
+            raise InvalidRequest(message, param="tools")
+        if self.tool_choice not in ("none", "auto"):
+            message = f"tool_choice {quote(self.tool_choice)} is not supported by this server"
+            raise InvalidRequest(message, param="tool_choice")
+        return model.encode_chat(
+            messages,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+            allow_special_tokens=self.allow_special_tokens,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationFields(Body):
+    """What chat and completions have in common."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[str, float], FailFast()] | None = None
+    stop: Annotated[str | Items[str], described("a string or a list of strings")] | None = None
+    stop_token_ids: Items[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: TopCount | None = None
+    cache_salt: Annotated[str | None, Field(repr=False)] = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    unsupported: ClassVar[Unsupported] = {
+        "response_format": ({"type": "text"},),
+        # vLLM's
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_whitespace_pattern": (),
+        "kv_transfer_params": ({},),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "priority": (0,),
+        "prompt_embeds": (),
+        "structural_tag": (),
+        "structured_outputs": ({},),
+        "thinking_token_budget": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "vllm_xargs": ({},),
+        # LMDeploy's
+        "image_data": ([],),
+        "input_ids": ([],),
+        "migration_request": (),
+        "min_new_tokens": (0,),
+        "preserve_cache": (False,),
+        "repetition_ngram_size": (0,),
+        "repetition_ngram_threshold": (0,),
+        "return_logprob": (False,),
+        "return_routed_experts": (False,),
+        "with_cache": (False,),
+    }
+
+    def sampling_params(
+        self, *, logprobs: int | None, prompt_logprobs: int | None
+    ) -> SamplingParams:
+        limit = self.max_completion_tokens
+        return SamplingParams(
+            n=self.n,
+            best_of=self.best_of,
+            max_tokens=self.max_tokens if limit is None else limit,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            seed=self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self._bias_by_token(),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def _bias_by_token(self) -> dict[int, float] | None:
+        if self.logit_bias is None:
+            return None
+        for key in self.logit_bias:
+            if not (len(key) <= 20 and key.isascii() and key.removeprefix("-").isdecimal()):
+                message = f"logit_bias keys must be token ids, got {quote(key)}"
+                raise InvalidRequest(message, param="logit_bias")
+        return {int(key): bias for key, bias in self.logit_bias.items()}

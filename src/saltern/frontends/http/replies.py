@@ -1,0 +1,19 @@
+"""Encodes replies with msgspec, which costs a fraction of FastAPI's own encoder."""
+
+from collections.abc import Mapping
+
+import msgspec
+from fastapi import Response
+
+DONE = b"data: [DONE]\n\n"
+
+
+def json_response(
+    content: object, *, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
+
+
+def event(content: object) -> bytes:
+    """One server-sent event."""
+    return b"data: %b\n\n" % msgspec.json.encode(content)

@@ -1,0 +1,137 @@
+"""OpenAI's text completions."""
+
+from functools import partial
+from typing import Annotated, Any, ClassVar, cast
+
+from fastapi import APIRouter, Request, Response
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.limits import MAX_PROMPTS
+from saltern.frontends.http.access import require_api_key
+from saltern.frontends.http.body import Items, Unsupported, described, documented, read_body
+from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.fields import GenerationFields, TopCount
+from saltern.frontends.http.generation import Part, answer
+from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs
+from saltern.frontends.http.router import group_router
+from saltern.frontends.outputs import RequestOutput
+from saltern.frontends.served import ServedModel
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionBody(GenerationFields):
+    prompt: Annotated[
+        str | Items[int] | Items[str] | Items[Items[int]],
+        described("a string, a list of token ids, or a list of either"),
+    ]
+    echo: bool = False
+    logprobs: TopCount | None = None
+    add_special_tokens: bool = True
+
+    unsupported: ClassVar[Unsupported] = {**GenerationFields.unsupported, "suffix": ("",)}
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(str | list[int], self.prompt)]
+        if len(self.prompt) > MAX_PROMPTS:
+            message = f"prompt may list at most {MAX_PROMPTS} prompts, got {len(self.prompt)}"
+            raise InvalidRequest(message, param="prompt")
+        return cast(list[str | list[int]], self.prompt)
+
+    def scored_alternatives(self) -> int | None:
+        """How many the engine reports for each prompt token: two fields can ask for them."""
+        asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in asked if count is not None), default=None)
+
+
+def completions_router(context: ServerContext) -> APIRouter:
+    router = group_router("completions", require_api_key(context))
+
+    @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
+    async def create_completion(request: Request) -> Response:
+        """Continue one prompt, or each of several."""
+        body = await read_body(request, CompletionBody)
+        prepare = partial(_Completions, body, context.model)
+        return await answer(request, body, context.model, id_prefix="cmpl", prepare=prepare)
+
+    return router
+
+
+class _Completions:
+    object_name = "text_completion"
+
+    def __init__(self, body: CompletionBody, model: ServedModel, reply_id: str) -> None:
+        prompts = body.prompts()
+        params = body.sampling_params(
+            logprobs=body.logprobs, prompt_logprobs=body.scored_alternatives()
+        )
+        self.jobs = [
+            model.prepare(
+                model.encode_prompt(prompt, add_special_tokens=body.add_special_tokens),
+                params,
+                request_id=f"{reply_id}-{number}",
+                cache_salt=body.cache_salt,
+                stream=body.stream,
+                default_max_tokens=DEFAULT_MAX_TOKENS,
+            )
+            for number, prompt in enumerate(prompts)
+        ]
+        self._body = body
+        self._echoes = [_as_text(prompt, model) if body.echo else "" for prompt in prompts]
+        self._cursors: dict[int, TextCursor] = {}
+        self._logprobs = LogprobWriter(
+            model.tokenizer.vocabulary,
+            self.jobs[0].request.sampling,
+            body.logprobs or 0,
+            body.return_tokens_as_token_ids,
+        )
+
+    def choice(self, part: Part) -> dict[str, Any]:
+        body = self._body
+        echo = self._echoes[part.index // (body.n or 1)] if part.first else ""
+        choice = {
+            "index": part.index,
+            "text": echo + part.text,
+            "logprobs": None if body.logprobs is None else self._scored(part, echo),
+            "finish_reason": part.choice.finish_reason,
+            "stop_reason": part.choice.stop_reason,
+        }
+        if body.return_token_ids:
+            choice["token_ids"] = part.tokens
+            if part.first:
+                choice["prompt_token_ids"] = part.result.prompt_token_ids
+        if body.prompt_logprobs is not None and part.first:
+            scores = part.result.prompt_logprobs
+            choice["prompt_logprobs"] = prompt_logprobs(scores, body.prompt_logprobs)
+        return choice
+
+    def prompt_fields(self, result: RequestOutput) -> dict[str, Any]:
+        return {}  # there may be several prompts, so each choice carries its own
+
+    def _scored(self, part: Part, echo: str) -> dict[str, list[Any]]:
+        writer = self._logprobs
+        if part.first:
+            self._cursors[part.index] = TextCursor(len(echo))
+        offsets = self._cursors[part.index].advance(writer.shown_bytes(part))
+        if not (part.first and self._body.echo):
+            return writer.legacy(part.tokens, part.logprobs or (), offsets)
+        prompt = part.result.prompt_token_ids
+        pieces = [writer.vocabulary.pieces[token] for token in prompt]
+        return writer.legacy(
+            [*prompt, *part.tokens],
+            [*(part.result.prompt_logprobs or ()), *(part.logprobs or ())],
+            _offsets_in(echo, pieces) + offsets,
+        )
+
+
+def _as_text(prompt: str | list[int], model: ServedModel) -> str:
+    if isinstance(prompt, str):
+        return prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return model.tokenizer.decode(prompt)
+
+
+def _offsets_in(prompt: str, pieces: list[bytes]) -> list[int]:
+    # The tokenizer may have put a start token or a space ahead of the caller's text.
+    added = max(0, b"".join(pieces).find(prompt.encode()))
+    return [min(max(0, offset), len(prompt)) for offset in TextCursor(-added).advance(pieces)]

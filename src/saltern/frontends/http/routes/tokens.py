@@ -1,0 +1,75 @@
+"""Text to token ids and back, in vLLM's shapes."""
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.frontends.http.access import require_api_key
+from saltern.frontends.http.body import Body, Items, documented, read_body
+from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.fields import Messages, TemplateFields, check_model
+from saltern.frontends.http.logprobs import token_name
+from saltern.frontends.http.replies import json_response
+from saltern.frontends.http.router import group_router
+from saltern.frontends.served import ServedModel
+
+
+class TokenizeBody(TemplateFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Items[int]
+
+
+def tokens_router(context: ServerContext) -> APIRouter:
+    router = group_router("tokens", require_api_key(context))
+
+    @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        """The tokens that a prompt or a conversation becomes."""
+        body = await read_body(request, TokenizeBody)
+        return await run_in_threadpool(_tokenize, body, context.model)
+
+    @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        """The text of some tokens, special ones included."""
+        body = await read_body(request, DetokenizeBody)
+        return await run_in_threadpool(_detokenize, body, context.model)
+
+    return router
+
+
+def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
+    check_model(body.model, model)
+    if body.prompt is not None and body.messages is None:
+        add_special_tokens = body.add_special_tokens is not False
+        tokens = model.encode_prompt(body.prompt, add_special_tokens=add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        tokens = body.encode_messages(body.messages, model)
+    else:
+        raise InvalidRequest("give exactly one of prompt and messages", param="prompt")
+    pieces = model.tokenizer.vocabulary.pieces
+    names = [token_name(pieces[token]) for token in tokens] if body.return_token_strs else None
+    return json_response(
+        {
+            "count": len(tokens),
+            "max_model_len": model.info.max_model_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
+    )
+
+
+def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
+    check_model(body.model, model)
+    size = model.info.vocab_size
+    for token in body.tokens:
+        if not 0 <= token < size:
+            message = f"tokens must be ids from 0 to {size - 1}, got {token}"
+            raise InvalidRequest(message, param="tokens")
+    return json_response({"prompt": model.tokenizer.decode(body.tokens)})
