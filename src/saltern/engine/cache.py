@@ -54,7 +54,7 @@ class KvCache:
         sequence.computed = 0
 
     def publish(self, sequence: Sequence, work: Slice) -> None:
-        """Offer the blocks that a slice is about to fill: later slices of its step can read them."""
+        """Offer the blocks that a slice is about to fill, for later slices of its step to read."""
         for index in self._filled_by(work):
             self.pool.publish(sequence.blocks[index], sequence.hash(index, self.block_size))
 

@@ -112,7 +112,8 @@ class Scheduler:
         """Keep the rotation small, or its prompts would push each other out of the pool."""
         if len(self._turns) > self._slots or any(g.cached_tokens is None for g in self._turns):
             return False
-        prompts = (len(group.request.prompt) for group in (*self._turns, newcomer))
+        unforked = [s.group for s in self._running if s.group.request.n > 1 and not s.output.length]
+        prompts = (len(group.request.prompt) for group in (*self._turns, *unforked, newcomer))
         return sum(blocks_for(n, self._cache.block_size) for n in prompts) <= self._capacity.blocks
 
     def _share_slots(self) -> None:
