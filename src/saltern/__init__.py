@@ -1,1 +1,73 @@
 """saltern: a fast, exact LLM inference server."""
+
+import importlib.metadata
+from typing import TYPE_CHECKING
+
+__version__ = importlib.metadata.version("saltern")
+
+# Each name is imported on first use, so that `saltern --help` loads nothing heavy.
+_HOMES = {
+    "CompletionOutput": "saltern.frontends.outputs",
+    "Delta": "saltern.contracts.request",
+    "EngineClient": "saltern.contracts.client",
+    "EngineError": "saltern.contracts.errors",
+    "Health": "saltern.contracts.client",
+    "InvalidOption": "saltern.contracts.errors",
+    "InvalidRequest": "saltern.contracts.errors",
+    "LLM": "saltern.launch.llm",
+    "Load": "saltern.contracts.client",
+    "Logprob": "saltern.frontends.outputs",
+    "ModelError": "saltern.contracts.errors",
+    "PromptReport": "saltern.contracts.request",
+    "Request": "saltern.contracts.request",
+    "RequestOutput": "saltern.frontends.outputs",
+    "SalternError": "saltern.contracts.errors",
+    "Sampling": "saltern.contracts.request",
+    "SamplingParams": "saltern.contracts.sampling",
+    "TokenScore": "saltern.contracts.request",
+}
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Delta",
+    "EngineClient",
+    "EngineError",
+    "Health",
+    "InvalidOption",
+    "InvalidRequest",
+    "Load",
+    "Logprob",
+    "ModelError",
+    "PromptReport",
+    "Request",
+    "RequestOutput",
+    "SalternError",
+    "Sampling",
+    "SamplingParams",
+    "TokenScore",
+    "__version__",
+]
+
+if TYPE_CHECKING:
+    from saltern.contracts.client import EngineClient, Health, Load
+    from saltern.contracts.errors import (
+        EngineError,
+        InvalidOption,
+        InvalidRequest,
+        ModelError,
+        SalternError,
+    )
+    from saltern.contracts.request import Delta, PromptReport, Request, Sampling, TokenScore
+    from saltern.contracts.sampling import SamplingParams
+    from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
+    from saltern.launch.llm import LLM
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'saltern' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return __all__

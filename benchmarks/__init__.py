@@ -1,0 +1,1 @@
+"""Measurements against other servers. They run by hand, from the root of a clone."""

@@ -1,0 +1,88 @@
+"""Measure how soon a second start answers, the memory it holds, and the size of an install."""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.process import running
+from saltern.contracts.errors import SalternError
+from saltern.contracts.options import DEFAULT_MODEL
+from saltern.launch.timing import Target, time_workload
+from saltern.launch.workloads import WORKLOADS
+
+_MIB = 2**20
+_STARTS = 3
+
+
+def _serve(model: str) -> list[str]:
+    return [sys.executable, "-m", "saltern", "serve", model]
+
+
+def measure_start(model: str) -> str:
+    question = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    times_s = []
+    for _ in range(1 + _STARTS):  # the first may download and pack
+        started = time.perf_counter()
+        with running(_serve(model)) as server:
+            server.ask("/v1/chat/completions", question)
+            times_s.append(time.perf_counter() - started)
+    listed = ", ".join(f"{seconds:.2f}" for seconds in times_s[1:])
+    return f"Later starts, from launch to the first chat answer: {listed} s"
+
+
+def measure_memory(model: str) -> str:
+    with running(_serve(model)):
+        pass  # packing happens once, and is not what is measured
+    with running(_serve(model)) as server:
+        time_workload(Target(url=server.url), WORKLOADS["batch"])
+        info, load = server.ask("/server_info"), server.ask("/load")
+        status = Path(f"/proc/{server.pid}/status").read_text()
+    peak = int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+    weights = info["weight_bytes"] / _MIB
+    blocks = load["used_kv_blocks"] + load["cached_kv_blocks"]
+    kv = info["kv_cache_bytes"] * blocks / load["total_kv_blocks"] / _MIB
+    return (
+        f"Peak resident memory after the batch workload: {peak:.0f} MiB = "
+        f"{weights:.0f} of weights + {kv:.0f} of KV blocks + {peak - weights - kv:.0f} more"
+    )
+
+
+def measure_install() -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        venv = Path(scratch, "venv")
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        empty_bytes = _size_bytes(venv)
+        pip = [str(venv / "bin" / "python"), "-m", "pip", "install", "--quiet"]
+        project = Path(__file__).parent.parent
+        subprocess.run([*pip, f"--config-settings=build-dir={scratch}/build", project], check=True)
+        added_bytes = _size_bytes(venv) - empty_bytes
+    return f"A default install adds {added_bytes / _MIB:.0f} MiB to an empty environment"
+
+
+def _size_bytes(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.footprint", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    parts = ["start", "memory", "install"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    if "start" in arguments.only:
+        print(measure_start(arguments.model), flush=True)
+    if "memory" in arguments.only:
+        print(measure_memory(arguments.model), flush=True)
+    if "install" in arguments.only:
+        print(measure_install())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SalternError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,70 @@
+"""Runs a server as a child process, for as long as it is measured."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from saltern.launch.timing import BenchError
+
+_HOST = "127.0.0.1"
+_START_S = 900  # a first start may download and pack a model
+_STOP_S = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str
+    pid: int
+
+    def ask(self, path: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=_START_S) as response:
+            return json.loads(response.read() or "null")
+
+
+@contextmanager
+def running(command: Sequence[str]) -> Iterator[Server]:
+    """Yield the server once it is healthy, and end it afterwards."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile() as log:
+        child = subprocess.Popen(
+            [*command, "--host", _HOST, "--port", str(port)], stdout=log, stderr=log
+        )
+        try:
+            server = Server(f"http://{_HOST}:{port}", child.pid)
+            if not _wait_until_healthy(server, child):
+                log.seek(0)
+                output = log.read()[-2000:].decode(errors="replace")
+                raise BenchError(f"{' '.join(command)} did not start:\n{output}")
+            yield server
+        finally:
+            child.terminate()
+            try:
+                child.wait(_STOP_S)
+            except subprocess.TimeoutExpired:
+                child.kill()
+                child.wait()
+
+
+def _wait_until_healthy(server: Server, child: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + _START_S
+    while child.poll() is None and time.monotonic() < deadline:
+        try:
+            server.ask("/health")
+        except OSError:
+            time.sleep(0.05)
+        else:
+            return True
+    return False

@@ -1,0 +1,152 @@
+"""The `saltern` command. A subcommand's code is imported only when it runs."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from saltern import __version__
+from saltern.contracts.errors import SalternError
+from saltern.contracts.options import (
+    DEFAULT_MODEL,
+    Count,
+    EngineOptions,
+    ModelOptions,
+    OneOf,
+    Option,
+    Secret,
+    ServerOptions,
+    Size,
+    Switch,
+    Text,
+)
+from saltern.launch.workloads import WORKLOADS
+
+_INTERRUPTED = 130  # what a shell reports for SIGINT
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Idle pools would take cores from the kernels. Both libraries read these once, on import.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.getLogger("saltern").setLevel(logging.INFO)
+
+    arguments = vars(build_parser().parse_args(argv))
+    try:
+        return _run(arguments.pop("command"), arguments)
+    except SalternError as error:
+        print(f"saltern: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="saltern", description="A fast, exact LLM inference server.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"saltern {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag would make one ambiguous and break its users.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    serve = add_command("serve", "Serve a model over an OpenAI-style HTTP API.")
+    _add_model(serve)
+    _add_options(
+        serve, ServerOptions.describe() + ModelOptions.describe() + EngineOptions.describe()
+    )
+
+    bench = add_command("bench", "Time an OpenAI-style server on the standard workloads.")
+    _add_bench_arguments(bench)
+
+    doctor = add_command("doctor", "Show what this machine offers, and whether a model fits it.")
+    _add_model(doctor)
+    revision = [option for option in ModelOptions.describe() if option.name == "revision"]
+    _add_options(doctor, revision + EngineOptions.describe())
+    return parser
+
+
+def _run(command: str, arguments: dict[str, Any]) -> int:
+    if command == "serve":
+        from saltern.launch.serve import serve
+
+        return serve(
+            arguments["model"],
+            ServerOptions.pick(arguments),
+            ModelOptions.pick(arguments),
+            EngineOptions.pick(arguments),
+        )
+    if command == "doctor":
+        from saltern.launch.doctor import doctor
+
+        return doctor(
+            arguments["model"], ModelOptions.pick(arguments), EngineOptions.pick(arguments)
+        )
+    from saltern.launch.bench import bench
+
+    return bench(**arguments)
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        help="a hub id or a folder (default: %(default)s)",
+    )
+
+
+def _add_options(parser: argparse.ArgumentParser, options: Sequence[Option]) -> None:
+    for title in dict.fromkeys(option.group for option in options):
+        group = parser.add_argument_group(title)
+        for option in options:
+            if option.group == title:
+                shown = "" if option.default is None else " (default: %(default)s)"
+                group.add_argument(
+                    option.flag, default=option.default, help=option.help + shown, **_syntax(option)
+                )
+
+
+def _syntax(option: Option) -> dict[str, Any]:
+    """How a flag is spelled. Its value is checked later, just as a keyword's is."""
+    match option.kind:
+        case Count():
+            return {"type": int, "metavar": "N"}
+        case Size():
+            return {"metavar": "SIZE"}
+        case Text():
+            return {"metavar": option.name.rpartition("_")[2].upper()}
+        case Secret():
+            return {"metavar": "KEY"}
+        case OneOf(values):
+            return {"choices": values}
+        case Switch():
+            return {"action": argparse.BooleanOptionalAction}
+
+
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="the server, such as http://127.0.0.1:8000")
+    parser.add_argument("--model", metavar="NAME", help="default: the first that the server lists")
+    parser.add_argument(
+        "--workload",
+        dest="workloads",
+        nargs="+",
+        action="extend",
+        choices=list(WORKLOADS),
+        help="default: all",
+    )
+    parser.add_argument(
+        "--repeat",
+        type=int,
+        default=2,
+        metavar="N",
+        help="runs of each workload; the fastest counts (default: %(default)s)",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help="the server's key")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON lines")

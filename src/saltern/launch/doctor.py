@@ -1,0 +1,67 @@
+"""`saltern doctor`: what `serve` would find, without downloading or packing any weights."""
+
+import subprocess
+from pathlib import Path
+
+from saltern import __version__
+from saltern.backends.cpu.library import available_tiers
+from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
+from saltern.contracts.options import EngineOptions, ModelOptions
+from saltern.formats.checkpoint import open_checkpoint
+from saltern.launch.progress import format_size
+from saltern.launch.wiring import find_supported, plan_backend
+from saltern.models.registry import build_model
+from saltern.text.chat import load_chat_template
+from saltern.text.tokenizer import Tokenizer
+
+
+def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> int:
+    """The machine comes first, so that it is shown even when the model is then refused."""
+    _show("saltern", __version__)
+    _show("CPU", cpu_name())
+    _show("CPU tiers", ", ".join(available_tiers()) + " (best last)")
+    _show("Threads", f"{options.threads or usable_cpus()} ({usable_cpus()} usable CPUs)")
+    _show("Memory", format_size(usable_memory_bytes()))
+    _show("GPU", _gpus())
+
+    folder = find_supported(name, model_options.revision)
+    _show("Model", f"{name}: the architecture is supported")
+    if folder == Path(name).absolute() or any(folder.glob("*.safetensors")):
+        _show_plan(folder, options)
+    else:
+        _show("Memory plan", "needs the weights, which `saltern serve` downloads")
+    return 0
+
+
+def _show_plan(folder: Path, options: EngineOptions) -> None:
+    model = build_model(open_checkpoint(folder))
+    tokenizer = Tokenizer(folder, vocab_size=model.vocab_size)
+    template = load_chat_template(folder, tokenizer, None)
+    _show("Chat template", "found" if template else "none; chat needs --chat-template")
+    backend, plan = plan_backend(model, options)
+    capacity = plan.capacity
+    _show("CPU tier", backend.footprint.cpu_tier)
+    _show("Context", f"{capacity.max_model_len} tokens, up to {plan.max_num_seqs} sequences")
+    _show(
+        "Memory plan",
+        f"weights {format_size(plan.weight_bytes)}, "
+        f"scratch up to {format_size(plan.scratch_bytes)}, "
+        f"KV cache up to {format_size(plan.kv_cache_bytes)} "
+        f"({capacity.blocks} blocks of {capacity.block_size} tokens)",
+    )
+
+
+def _gpus() -> str:
+    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10)
+    except FileNotFoundError:
+        return "none found (no nvidia-smi)"
+    except (OSError, subprocess.SubprocessError):
+        return "none found (nvidia-smi failed)"
+    found = "; ".join(listing.stdout.splitlines())
+    return f"{found} (not used: saltern computes on the CPU)" if found else "none found"
+
+
+def _show(label: str, value: str) -> None:
+    print(f"{label:<15}{value}", flush=True)

@@ -1,0 +1,54 @@
+"""Shows slow start-up work on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from saltern.contracts.progress import Advance
+
+_LINES_PER_TASK = 4
+
+
+def format_size(size_bytes: int) -> str:
+    mebibytes = size_bytes / 2**20
+    if mebibytes >= 1024:
+        return f"{mebibytes / 1024:.1f} GiB"
+    return f"{mebibytes:.0f} MiB" if mebibytes >= 10 else f"{mebibytes:.1f} MiB"
+
+
+def show_progress(label: str, total_bytes: int) -> AbstractContextManager[Advance]:
+    return _bar(label, total_bytes) if sys.stderr.isatty() else _lines(label, total_bytes)
+
+
+@contextmanager
+def _bar(label: str, total_bytes: int) -> Iterator[Advance]:
+    from rich import console, progress  # a start that has nothing to show does not pay for it
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(label, total=total_bytes)
+        yield lambda done_bytes: bar.advance(task, done_bytes)
+
+
+@contextmanager
+def _lines(label: str, total_bytes: int) -> Iterator[Advance]:
+    so_far_bytes = 0
+    lines = 0
+
+    def advance(done_bytes: int) -> None:
+        nonlocal so_far_bytes, lines
+        so_far_bytes += done_bytes
+        due = min(so_far_bytes * _LINES_PER_TASK // max(total_bytes, 1), _LINES_PER_TASK)
+        if due > lines:
+            lines = due
+            print(f"{label}: {100 * lines // _LINES_PER_TASK}%", file=sys.stderr, flush=True)
+
+    print(f"{label} ({format_size(total_bytes)})", file=sys.stderr, flush=True)
+    yield advance
