@@ -1,6 +1,7 @@
 """Small random models, built by transformers, for the families that are too large to download."""
 
 import shutil
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def make_tiny(
     import torch  # slow, and many tests never build a model
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = AutoConfig.for_model(family, **_SIZES | config)
+    settings = AutoConfig.for_model(family, **deepcopy(_SIZES | config))  # it edits them
     model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     # transformers' own initial values give flat attention and logits, which would hide mistakes.

@@ -81,7 +81,7 @@ def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -
             ", ".join(missing),
         )
         return cached
-    absent = [name for name in _SMALL_FILES if name != CONFIG and name not in remote.sizes]
+    absent = [name for name in _SMALL_FILES if name != CONFIG and name not in remote.files]
     remote.download([name for name in _SMALL_FILES if name not in absent], "tokenizer", progress)
     cache.record(revision, remote.folder, absent)
     if weights:

@@ -1,6 +1,6 @@
 """Fetch files from the Hugging Face hub, and explain its refusals."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,19 +27,17 @@ class RemoteRepo:
 
     model: str
     commit: str
-    sizes: Mapping[str, int]  # of every file, in bytes
+    files: frozenset[str]
     cache: CachedRepo
 
     @classmethod
     def look_up(cls, model: str, revision: str, cache: CachedRepo) -> Self:
         with _explained(model, revision):
-            info = HfApi().model_info(
-                model, revision=revision, files_metadata=True, timeout=_LOOK_UP_TIMEOUT_S
-            )
+            info = HfApi().model_info(model, revision=revision, timeout=_LOOK_UP_TIMEOUT_S)
         if info.sha is None or not COMMIT.fullmatch(info.sha):
             raise HubUnreachable(f"The hub named no commit for {model}. Check HF_ENDPOINT.")
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        return cls(model=model, commit=info.sha, sizes=sizes, cache=cache)
+        files = frozenset(file.rfilename for file in info.siblings or ())
+        return cls(model=model, commit=info.sha, files=files, cache=cache)
 
     @property
     def folder(self) -> Path:
@@ -48,9 +46,9 @@ class RemoteRepo:
     def download(self, names: Sequence[str], label: str, progress: Progress) -> None:
         """Fetch those of the files that are not cached, under one bar."""
         for name in names:
-            if name == WEIGHTS and name not in self.sizes:
-                raise no_weights_error(self.model, self.sizes)
-            if name not in self.sizes:
+            if name == WEIGHTS and name not in self.files:
+                raise no_weights_error(self.model, self.files)
+            if name not in self.files:
                 raise ModelError(
                     f"{self.model} has no {name} on the hub. "
                     "Choose a complete model in transformers' format, with safetensors weights."
@@ -58,11 +56,24 @@ class RemoteRepo:
         names = [name for name in names if not (self.folder / name).exists()]
         if not names:
             return
-        with progress(f"Downloading {label}", sum(self.sizes[name] for name in names)) as advance:
-            for name in names:
-                self._fetch(name, advance)
+        sizes = {name: self._size_bytes(name) for name in names}
+        with progress(f"Downloading {label}", sum(sizes.values())) as advance:
+            for name, size_bytes in sizes.items():
+                self._fetch(name, size_bytes, advance)
 
-    def _fetch(self, name: str, advance: Advance) -> None:
+    def _size_bytes(self, name: str) -> int:
+        # Asked of each file, since mirrors leave sizes out of their listings.
+        with _explained(self.model, self.commit):
+            info = hf_hub_download(
+                self.model,
+                name,
+                revision=self.commit,
+                cache_dir=self.cache.root.parent,
+                dry_run=True,
+            )
+        return info.file_size or 0
+
+    def _fetch(self, name: str, size_bytes: int, advance: Advance) -> None:
         reported_bytes = 0
 
         class Bar:
@@ -92,32 +103,44 @@ class RemoteRepo:
                 cache_dir=self.cache.root.parent,
                 tqdm_class=bar,
             )
-        advance(max(0, self.sizes[name] - reported_bytes))  # another commit may have supplied it
+        advance(max(0, size_bytes - reported_bytes))  # another commit may have supplied it
 
 
 @contextmanager
 def _explained(model: str, revision: str) -> Iterator[None]:
     try:
         yield
-    except errors.GatedRepoError as error:
-        raise ModelError(
+    except Exception as error:  # the HTTP client, Xet and the disk share no narrower base class
+        # These two only say that something went wrong. Their cause says what.
+        vague = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError)
+        cause = error.__cause__ if vague else None
+        raise _explain(cause or error, model, revision) from error
+
+
+def _explain(error: BaseException, model: str, revision: str) -> ModelError:
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(
             f"{model} is gated. Ask for access at https://huggingface.co/{model}, then {_LOG_IN}."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return ModelError(
             f"{model} is neither a folder here nor a model on the hub. "
             f"Check the spelling; if the model is private, {_LOG_IN}."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{model} has no revision {revision!r}. Check --revision.") from error
-    except errors.OfflineModeIsEnabled as error:
-        raise HubUnreachable(
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(f"{model} has no revision {revision!r}. Check --revision.")
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return HubUnreachable(
             f"{model} is not a folder, the hub cache has no whole copy, and HF_HUB_OFFLINE is set. "
             "Unset it to download the model."
-        ) from error
-    except Exception as error:  # the HTTP client, Xet and the disk share no narrower base class
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise HubUnreachable(
-            f"{model} is not a folder, and it could not be downloaded from the hub ({cause}). "
-            "Check the name, the network and the disk, then try again: finished files are kept."
-        ) from error
+        )
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        return HubUnreachable(
+            f"{model} is not a folder, and the hub or a proxy refused it "
+            f"(HTTP {error.response.status_code}). Check the name, then {_LOG_IN}."
+        )
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return HubUnreachable(
+        f"{model} is not a folder, and it could not be downloaded from the hub ({cause}). "
+        "Check the name, the network and the disk, then try again: finished files are kept."
+    )

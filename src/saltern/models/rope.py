@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from saltern.backends.ops import Rope
+from saltern.contracts.errors import ModelError
 from saltern.models.config import Config
 
 # "dynamic" departs from "default" only past max_position_embeddings, which is never served.
@@ -34,15 +35,22 @@ def read_rope(config: Config, head_dim: int) -> Rope:
     if config.flag("rope_interleaved"):
         raise config.refuse("rope_interleaved", "false")
 
+    with np.errstate(all="ignore"):  # absurd values overflow, and are refused below
+        frequencies = _unscaled(theta, head_dim)
+        if rope_type == "linear":
+            frequencies /= np.float32(rope.number("factor"))
+        elif rope_type == "llama3":
+            frequencies = _llama3(frequencies, rope, _trained_positions(config, rope))
+    if not np.isfinite(frequencies).all():
+        raise ModelError("rope_theta and the scaling factors in config.json overflow float32.")
+    return Rope(tuple(frequencies.tolist()))
+
+
+def _unscaled(theta: float, head_dim: int) -> Frequencies:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     # Rounded from float64: numpy's float32 power gives different bits on different CPUs.
     powers = [float(np.float32(theta)) ** exponent for exponent in exponents.tolist()]
-    frequencies: Frequencies = np.reciprocal(np.array(powers, np.float32))
-    if rope_type == "linear":
-        frequencies /= np.float32(rope.number("factor"))
-    elif rope_type == "llama3":
-        frequencies = _llama3(frequencies, rope, _trained_positions(config, rope))
-    return Rope(tuple(frequencies.tolist()))
+    return np.reciprocal(np.array(powers, np.float32))
 
 
 def _trained_positions(config: Config, rope: Config) -> int:
