@@ -7,8 +7,11 @@ from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Request, Sampling
 
+_FLOAT_MAX = 3e38  # the kernels take float32
+
 
 def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> None:
+    """Check all but the lists in its settings, which may be long and are often shared."""
     sampling, length = request.sampling, len(request.prompt)
     if not 1 <= length <= max_model_len:
         message = f"The prompt has {length} tokens, and must have 1 to {max_model_len}."
@@ -22,9 +25,19 @@ def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> N
     _check_integer("logprobs", sampling.logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
     _check_integer("prompt_logprobs", sampling.prompt_logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
     _check_tokens("prompt", request.prompt, vocab_size)
+    _check_number("temperature", sampling.temperature, 0, _FLOAT_MAX)
+    _check_number("top_p", sampling.top_p, 0, 1)
+    _check_number("min_p", sampling.min_p, 0, 1)
+    _check_number("presence_penalty", sampling.presence_penalty, -_FLOAT_MAX, _FLOAT_MAX)
+    _check_number("frequency_penalty", sampling.frequency_penalty, -_FLOAT_MAX, _FLOAT_MAX)
+    _check_number("repetition_penalty", sampling.repetition_penalty, 1 / _FLOAT_MAX, _FLOAT_MAX)
+
+
+def check_lists(sampling: Sampling, *, vocab_size: int) -> None:
     _check_tokens("stop_token_ids", sampling.stop_token_ids, vocab_size)
     _check_tokens("logit_bias", [token for token, _ in sampling.logit_bias], vocab_size)
-    _check_numbers(sampling)
+    for _, value in sampling.logit_bias:
+        _check_number("logit_bias", value, -math.inf, _FLOAT_MAX)
     _check_stops(sampling.stop)
 
 
@@ -39,21 +52,10 @@ def _check_tokens(name: str, tokens: Sequence[int], vocab_size: int) -> None:
         raise InvalidRequest(f"{name} must hold token ids from 0 to {vocab_size - 1}.", param=name)
 
 
-def _check_numbers(sampling: Sampling) -> None:
-    most = 3e38  # of a float32
-    ranges = (
-        ("temperature", sampling.temperature, 0, most),
-        ("top_p", sampling.top_p, 0, 1),
-        ("min_p", sampling.min_p, 0, 1),
-        ("presence_penalty", sampling.presence_penalty, -most, most),
-        ("frequency_penalty", sampling.frequency_penalty, -most, most),
-        ("repetition_penalty", sampling.repetition_penalty, math.ulp(0), most),
-        *(("logit_bias", value, -math.inf, most) for _, value in sampling.logit_bias),
-    )
-    for name, value, low, high in ranges:
-        if not isinstance(value, int | float) or not low <= value <= high:
-            message = f"{name} must be a number from {low:g} to {high:g}, got {value!r}."
-            raise InvalidRequest(message, param=name)
+def _check_number(name: str, value: float, low: float, high: float) -> None:
+    if not isinstance(value, int | float) or not low <= value <= high:
+        message = f"{name} must be a number from {low:g} to {high:g}, got {value!r}."
+        raise InvalidRequest(message, param=name)
 
 
 def _check_stops(stops: Sequence[str]) -> None:

@@ -9,8 +9,9 @@ from saltern.contracts.client import Load
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
-from saltern.engine.checks import check_request
+from saltern.engine.checks import check_lists, check_request
 from saltern.engine.memory import MemoryPlan
+from saltern.engine.rules import Rules
 from saltern.engine.scheduler import Scheduler, Step
 from saltern.engine.sequence import Group, Sequence
 from saltern.formats.vocabulary import Vocabulary
@@ -49,6 +50,7 @@ class Engine:
         self._cache = KvCache(plan.capacity, runner.copy_block, prefix_caching=prefix_caching)
         self._scheduler = Scheduler(self._cache, plan.capacity)
         self._open: set[Group] = set()
+        self._last_rules: Rules | None = None
 
     @property
     def idle(self) -> bool:
@@ -58,7 +60,13 @@ class Engine:
         """Check a request and build its state, for `add`. Raises InvalidRequest."""
         vocab_size = len(self._vocabulary.pieces)
         check_request(request, vocab_size=vocab_size, max_model_len=self._max_model_len)
-        return Group(request, self._vocabulary, self._eos_token_ids)
+        rules = self._last_rules
+        if rules is None or not rules.serve(request.sampling):
+            check_lists(request.sampling, vocab_size=vocab_size)
+            self._last_rules = rules = Rules(
+                request.sampling, self._vocabulary, self._eos_token_ids
+            )
+        return Group(request, rules)
 
     def add(self, group: Group) -> None:
         self._open.add(group)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections import deque
 
-from saltern.backends.runner import Bias, Draw
+from saltern.backends.runner import Draw
 from saltern.contracts.request import Request, TokenScore
 from saltern.engine.blocks import block_hash, root_hash
-from saltern.engine.stops import Output, StopRules
-from saltern.formats.vocabulary import Vocabulary
+from saltern.engine.rules import Rules
+from saltern.engine.stops import Output
 
 
 class Group:
@@ -19,19 +18,10 @@ class Group:
     It starts as one sequence, which forks into `n` once the prompt is computed.
     """
 
-    def __init__(
-        self, request: Request, vocabulary: Vocabulary, eos_token_ids: frozenset[int]
-    ) -> None:
-        sampling = request.sampling
+    def __init__(self, request: Request, rules: Rules) -> None:
         self.request = request
-        self.rules = StopRules(sampling, vocabulary, eos_token_ids)
+        self.rules = rules
         self.root_hash = root_hash(request.cache_salt)
-        self.bias = _bias(dict(sampling.logit_bias))
-        self.early_bias: Bias | None = None  # in force until min_tokens
-        if sampling.min_tokens:
-            bans = dict.fromkeys((*eos_token_ids, *sampling.stop_token_ids), -math.inf)
-            self.early_bias = _bias(dict(sampling.logit_bias) | bans)
-
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1
         self.reported = False  # whether its PromptReport has gone out
@@ -55,7 +45,7 @@ class Sequence:
         self.computed = 0
         self.blocks = array("i")
         self.hashes: list[bytes] = []  # of its first full blocks; they outlast a preemption
-        self.output = Output(group.rules, choice)
+        self.output = Output(group.rules.stops, group.request.sampling, choice)
 
     @property
     def first_wanted(self) -> int:
@@ -81,13 +71,9 @@ class Sequence:
 
     def draw(self, row: int) -> Draw:
         """Ask for the token that follows all the known ones."""
-        group, request = self.group, self.group.request
-        bias = group.early_bias if self.output.length < request.sampling.min_tokens else group.bias
+        rules, request = self.group.rules, self.group.request
+        bias = rules.early_bias if self.output.length < request.sampling.min_tokens else rules.bias
         tokens = self.tokens
         return Draw(
             row, request.sampling, self.choice, tokens, len(request.prompt), len(tokens), bias
         )
-
-
-def _bias(values: dict[int, float]) -> Bias | None:
-    return Bias(array("i", values), array("f", values.values())) if values else None

@@ -37,13 +37,14 @@ class StopStrings:
 
 
 class StopRules:
-    """What the choices of one request have in common."""
+    """The strings and tokens that end a choice, and the text that each token adds."""
 
     def __init__(
         self, sampling: Sampling, vocabulary: Vocabulary, eos_token_ids: frozenset[int]
     ) -> None:
-        self.sampling = sampling
-        self.vocabulary = vocabulary
+        self._vocabulary = vocabulary
+        self._show_ending = sampling.include_stop_str_in_output
+        self._hidden = vocabulary.special if sampling.skip_special_tokens else frozenset()
         self.strings = StopStrings(sampling.stop) if sampling.stop else None
         # The tokens that end a choice, each with its stop_reason.
         self.tokens: dict[int, int | None] = {token: token for token in sampling.stop_token_ids}
@@ -51,27 +52,25 @@ class StopRules:
             self.tokens.update(dict.fromkeys(eos_token_ids))
 
     def piece(self, token: int) -> bytes:
-        """Return the bytes that a token adds to the text."""
-        if token in self.tokens and not self.sampling.include_stop_str_in_output:
+        if token in self._hidden or (token in self.tokens and not self._show_ending):
             return b""
-        if token in self.vocabulary.special and self.sampling.skip_special_tokens:
-            return b""
-        return self.vocabulary.pieces[token]
+        return self._vocabulary.pieces[token]
 
 
 class Output:
     """Turns one choice's tokens into deltas, holding back those that may begin a stop string."""
 
-    def __init__(self, rules: StopRules, choice: int) -> None:
+    def __init__(self, rules: StopRules, sampling: Sampling, choice: int) -> None:
         self.length = 0
         self._rules = rules
+        self._sampling = sampling
         self._choice = choice
         self._open = b""  # the end of the text, as far as it begins a stop string
         self._held: deque[tuple[int, bytes, TokenScore | None]] = deque()
         self._held_bytes = 0
 
     def push(self, token: int, score: TokenScore | None) -> Delta | None:
-        rules, sampling = self._rules, self._rules.sampling
+        rules, sampling = self._rules, self._sampling
         piece = rules.piece(token)
         self.length += 1
         self._held.append((token, piece, score))
@@ -121,5 +120,5 @@ class Output:
             pieces.append(piece)
             if score is not None:
                 scores.append(score)
-        scored = self._rules.sampling.logprobs is not None
+        scored = self._sampling.logprobs is not None
         return tuple(tokens), b"".join(pieces), tuple(scores) if scored else None
