@@ -1,0 +1,203 @@
+"""The one path from a caller's input to outputs, for the Python API and every route."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from saltern.contracts.client import EngineClient, EngineInfo
+from saltern.contracts.errors import EngineError, InvalidRequest
+from saltern.contracts.limits import MAX_SALT_CHARACTERS
+from saltern.contracts.request import Request
+from saltern.contracts.sampling import SamplingParams, check_token_ids
+from saltern.frontends.collector import Collector
+from saltern.frontends.outputs import CompletionOutput, RequestOutput
+from saltern.text.chat import ChatTemplate
+from saltern.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """A request that has passed every check, and has not started."""
+
+    request: Request
+    n: int  # the choices to return: fewer than request.n under best_of
+    logprobs: bool  # whether the caller asked for them
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServedModel:
+    """`encode_prompt`, `encode_chat` and `prepare` block, and start no work in the engine."""
+
+    name: str
+    engine: EngineClient
+    info: EngineInfo
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    defaults: SamplingParams
+
+    def encode_prompt(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        add_special_tokens: bool = True,
+        max_tokens: int | None = None,
+    ) -> list[int]:
+        """Tokenize a prompt for the model, or with `max_tokens` any text up to that length."""
+        limit = self.info.max_model_len if max_tokens is None else max_tokens
+        if not isinstance(prompt, str):
+            return self._checked_prompt(prompt, limit, "prompt")
+        if not prompt and max_tokens is None:
+            return []  # without an opening token, which would hide it from `prepare`
+        self.tokenizer.refuse_far_too_long(prompt, limit, param="prompt")
+        tokens = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        _check_length(len(tokens), limit, "prompt")
+        return tokens
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,
+        allow_special_tokens: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+    ) -> list[int]:
+        """Tokenize a conversation that fits the context, or `max_tokens` if that is given."""
+        if self.chat_template is None:
+            raise InvalidRequest(
+                f"{self.name} has no chat template, so it cannot take messages. "
+                "Send a plain prompt, or start with --chat-template.",
+                param="messages",
+            )
+        limit = self.info.max_model_len if max_tokens is None else max_tokens
+        tokens = self.chat_template.encode(
+            messages,
+            limit=limit,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            add_special_tokens=add_special_tokens,
+            allow_special_tokens=allow_special_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        _check_length(len(tokens), limit, "messages")
+        return tokens
+
+    def prepare(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        request_id: str,
+        cache_salt: str | None = None,
+        stream: bool = False,
+        default_max_tokens: int | None = None,
+        prompt_param: str = "prompt",
+    ) -> Job:
+        """Check a request and fill in its defaults.
+
+        `default_max_tokens` applies if neither the request nor the model sets a length. None means
+        the rest of the context.
+        """
+        tokens = self._checked_prompt(prompt, self.info.max_model_len, prompt_param)
+        if not tokens:
+            raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
+        _check_salt(cache_salt)
+        sampling = params.resolve(
+            self.defaults,
+            vocab_size=self.info.vocab_size,
+            room=self._checked_room(len(tokens), params),
+            default_max_tokens=default_max_tokens,
+        )
+        n = params.n or 1
+        best_of = params.best_of or n
+        if best_of > n and sampling.logprobs is None:
+            sampling = replace(sampling, logprobs=0)
+        request = Request(
+            id=request_id, prompt=tuple(tokens), sampling=sampling, n=best_of, cache_salt=cache_salt
+        )
+        job = Job(request=request, n=n, logprobs=params.logprobs is not None)
+        if stream:
+            _check_streamable(job)
+        return job
+
+    async def stream(
+        self, job: Job
+    ) -> AsyncGenerator[tuple[RequestOutput, CompletionOutput], None]:
+        """Yield the one growing output, with the choice that just changed. Closing aborts."""
+        _check_streamable(job)
+        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
+        async with aclosing(self.engine.generate(job.request)) as deltas:
+            async for delta in deltas:
+                yield collector.output, collector.add(delta)
+        _check_finished(collector.output)
+
+    async def complete(self, job: Job) -> RequestOutput:
+        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
+        async with aclosing(self.engine.generate(job.request)) as deltas:
+            async for delta in deltas:
+                collector.add(delta)
+        _check_finished(collector.output)
+        if job.n < job.request.n:
+            collector.keep_best(job.n)
+        return collector.output
+
+    def _checked_prompt(self, prompt: object, limit: int, param: str) -> list[int]:
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+            raise InvalidRequest(f"{param} must be a string or a list of token ids", param=param)
+        _check_length(len(prompt), limit, param)
+        return check_token_ids(prompt, self.info.vocab_size, param=param)
+
+    def _checked_room(self, prompt_length: int, params: SamplingParams) -> int:
+        context = self.info.max_model_len
+        room = context + 1 - prompt_length  # the last token is never fed back
+        for name, count in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens)):
+            if count is not None and count > room:
+                raise InvalidRequest(
+                    f"the prompt's {prompt_length} tokens plus {name} {count} make "
+                    f"{prompt_length + count}, but the maximum context length is {context} tokens: "
+                    f"{name} can be at most {room} for this prompt",
+                    param=name,
+                )
+        return room
+
+
+def _check_length(count: int, limit: int, param: str) -> None:
+    if count > limit:
+        raise InvalidRequest(
+            f"{param} is too long: {count} tokens do not fit the maximum context length of "
+            f"{limit} tokens",
+            param=param,
+        )
+
+
+def _check_salt(salt: object) -> None:
+    """No message repeats the salt, which is a secret."""
+    if salt is None:
+        return
+    if not isinstance(salt, str):
+        raise InvalidRequest("cache_salt must be a string", param="cache_salt")
+    if not 1 <= len(salt) <= MAX_SALT_CHARACTERS:
+        message = f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters, got {len(salt)}"
+        raise InvalidRequest(message, param="cache_salt")
+    try:
+        salt.encode()
+    except UnicodeEncodeError:  # repairing it would let two salts share a cache
+        message = "cache_salt holds half of a surrogate pair"
+        raise InvalidRequest(message, param="cache_salt") from None
+
+
+def _check_streamable(job: Job) -> None:
+    if job.request.n > job.n:
+        raise InvalidRequest(
+            f"best_of ({job.request.n}) above n ({job.n}) cannot be streamed, "
+            "since the best choices are known only at the end",
+            param="best_of",
+        )
+
+
+def _check_finished(output: RequestOutput) -> None:
+    if not output.finished:
+        raise EngineError("The engine ended the request before every choice had finished.")

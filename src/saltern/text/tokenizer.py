@@ -1,0 +1,90 @@
+"""Text to token ids and back. Any number of threads may share a Tokenizer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.sampling import check_token_ids, well_formed
+from saltern.formats.vocabulary import Vocabulary, build_vocabulary
+from saltern.text.pipeline import load_pipeline
+from saltern.text.quoting import Quoter
+
+_SAMPLE_CHARACTERS = 1 << 16
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, *, vocab_size: int) -> None:
+        self._pipeline, named = load_pipeline(folder)
+        added = self._pipeline.get_added_tokens_decoder()
+        decoder = self._pipeline.decoder
+        self.named_tokens: Mapping[str, str] = named  # such as "eos_token", for chat templates
+        self.vocabulary: Vocabulary = build_vocabulary(
+            tokens=self._pipeline.get_vocab(with_added_tokens=False),
+            added={token.content: index for index, token in added.items()},
+            special=frozenset(index for index, token in added.items() if token.special),
+            decoder=None if decoder is None else json.loads(decoder.__getstate__()),
+            size=vocab_size,
+        )
+        eos = self._pipeline.token_to_id(named["eos_token"]) if "eos_token" in named else None
+        self.eos_token_id: int | None = eos if eos is not None and eos < vocab_size else None
+        self.longest_token_bytes: int = max(map(len, self.vocabulary.pieces))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch calls release the GIL, and the fast one also skips the offsets.
+        encodings = self._pipeline.encode_batch_fast(
+            [well_formed(text)], add_special_tokens=add_special_tokens
+        )
+        return list(encodings[0].ids)
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Decode a whole text. Bytes that are not UTF-8 become U+FFFD."""
+        vocabulary = self.vocabulary
+        skipped = vocabulary.special if skip_special_tokens else frozenset()
+        data = b"".join(
+            vocabulary.pieces[token]
+            for token in check_token_ids(tokens, len(vocabulary.pieces), param="tokens")
+            if token not in skipped
+        )
+        if vocabulary.strips_first_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
+
+    def quote(self, text: str, mark: str) -> str:
+        """Mark what `encode_quoted` must keep as text. `mark` comes from `quoting.new_mark`."""
+        return self._quoter.quote(text, mark)
+
+    def encode_quoted(self, text: str, mark: str, *, add_special_tokens: bool) -> list[int]:
+        tokens = self._quoter.encode(text, mark) if mark in text else None
+        if tokens is None:
+            return self.encode(text.replace(mark, ""), add_special_tokens=add_special_tokens)
+        if not add_special_tokens:
+            return tokens
+        sample = self._pipeline.encode("a")
+        body = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
+        return [*sample.ids[: body[0]], *tokens, *sample.ids[body[-1] + 1 :]]
+
+    def refuse_far_too_long(self, text: str, limit: int, *, param: str) -> None:
+        """Refuse a text that cannot be `limit` tokens or fewer, at a cost that `limit` bounds."""
+        if len(text) <= max(limit, _SAMPLE_CHARACTERS):
+            return
+        if len(text) > limit * self.longest_token_bytes:
+            raise far_too_long(limit, f"{len(text)} characters", param=param)
+        count = 0
+        for start in range(0, len(text), _SAMPLE_CHARACTERS):
+            sample = text[start : start + _SAMPLE_CHARACTERS]
+            count += len(self.encode(sample, add_special_tokens=False))
+            if count > 2 * limit:  # a cut changes only a few tokens, so doubling is ample slack
+                raise far_too_long(limit, f"{len(text)} characters", param=param)
+
+    @cached_property
+    def _quoter(self) -> Quoter:
+        return Quoter(self._pipeline)
+
+
+def far_too_long(limit: int, size: str, *, param: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{param} is too long: {size} do not fit the maximum context length of {limit} tokens",
+        param=param,
+    )
