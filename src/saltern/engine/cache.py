@@ -28,7 +28,7 @@ class KvCache:
         missing = blocks_for(len(sequence.tokens), self.block_size) - len(blocks)
         if not missing and not must_copy:
             return True
-        hits = [] if blocks else self._cached_prefix(sequence)
+        hits = [] if blocks else self._known_prefix(sequence)
         missing -= len(hits)
         revived = sum(pool.holders(block) == 0 for block in hits)
         if missing + must_copy + revived + spare > pool.available:
@@ -77,12 +77,18 @@ class KvCache:
             return range(0)
         return range(work.start // self.block_size, work.stop // self.block_size)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        hits: list[int] = []
+    def _known_prefix(self, sequence: Sequence) -> list[int]:
+        """Find the blocks that a sequence need not compute: in the cache, or else a sibling's."""
+        most = sequence.first_wanted // self.block_size
         if self._prefix_caching:
-            for index in range(sequence.first_wanted // self.block_size):
+            hits = []
+            for index in range(most):
                 block = self.pool.find(sequence.hash(index, self.block_size))
                 if block is None:
                     break
                 hits.append(block)
-        return hits
+            return hits
+        group = sequence.group
+        sibling = max((*group.running, *group.waiting), key=lambda other: other.computed)
+        common = min(sibling.computed, len(group.request.prompt)) // self.block_size
+        return sibling.blocks[: min(common, most)].tolist()
