@@ -52,7 +52,9 @@ class TemplateFields(Body):
         "enable_thinking": (),
     }
 
-    def encode_messages(self, messages: list[dict[str, Any]], model: ServedModel) -> list[int]:
+    def encode_messages(
+        self, messages: list[dict[str, Any]], model: ServedModel, *, max_tokens: int | None = None
+    ) -> list[int]:
         if self.tools and self.tool_choice != "none":
             message = 'tools are not supported by this server, unless tool_choice is "none"'
             raise InvalidRequest(message, param="tools")
@@ -66,6 +68,7 @@ class TemplateFields(Body):
             add_special_tokens=bool(self.add_special_tokens),
             allow_special_tokens=self.allow_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
+            max_tokens=max_tokens,
         )
 
 
@@ -156,7 +159,7 @@ class GenerationFields(Body):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
-            logit_bias=self._bias_by_token(),
+            logit_bias=self.logit_bias,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             include_stop_str_in_output=self.include_stop_str_in_output,
@@ -165,12 +168,3 @@ class GenerationFields(Body):
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
         )
-
-    def _bias_by_token(self) -> dict[int, float] | None:
-        if self.logit_bias is None:
-            return None
-        for key in self.logit_bias:
-            if not (len(key) <= 20 and key.isascii() and key.removeprefix("-").isdecimal()):
-                message = f"logit_bias keys must be token ids, got {quote(key)}"
-                raise InvalidRequest(message, param="logit_bias")
-        return {int(key): bias for key, bias in self.logit_bias.items()}

@@ -76,7 +76,7 @@ class _Chat:
     def choice(self, part: Part) -> dict[str, Any]:
         body = self._body
         role = {"role": "assistant"} if part.first else {}
-        choice = {
+        choice: dict[str, Any] = {
             "index": part.index,
             "delta" if body.stream else "message": {**role, "content": part.text},
             "logprobs": self._logprobs.chat(part) if body.logprobs else None,

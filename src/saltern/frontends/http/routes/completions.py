@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
+from saltern.contracts.sampling import well_formed
 from saltern.frontends.http.access import require_api_key
 from saltern.frontends.http.body import Items, Unsupported, described, documented, read_body
 from saltern.frontends.http.context import ServerContext
@@ -126,9 +127,7 @@ class _Completions:
 
 
 def _as_text(prompt: str | list[int], model: ServedModel) -> str:
-    if isinstance(prompt, str):
-        return prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return model.tokenizer.decode(prompt)
+    return well_formed(prompt) if isinstance(prompt, str) else model.tokenizer.decode(prompt)
 
 
 def _offsets_in(prompt: str, pieces: list[bytes]) -> list[int]:

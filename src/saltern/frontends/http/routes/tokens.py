@@ -13,6 +13,9 @@ from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 from saltern.frontends.served import ServedModel
 
+# Far beyond the context, since callers count tokens to learn whether a text fits.
+MAX_TOKENS = 1 << 20
+
 
 class TokenizeBody(TemplateFields):
     model: str | None = None
@@ -47,10 +50,10 @@ def tokens_router(context: ServerContext) -> APIRouter:
 def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
     check_model(body.model, model)
     if body.prompt is not None and body.messages is None:
-        add_special_tokens = body.add_special_tokens is not False
-        tokens = model.encode_prompt(body.prompt, add_special_tokens=add_special_tokens)
+        special = body.add_special_tokens is not False
+        tokens = model.encode_prompt(body.prompt, add_special_tokens=special, max_tokens=MAX_TOKENS)
     elif body.messages is not None and body.prompt is None:
-        tokens = body.encode_messages(body.messages, model)
+        tokens = body.encode_messages(body.messages, model, max_tokens=MAX_TOKENS)
     else:
         raise InvalidRequest("give exactly one of prompt and messages", param="prompt")
     pieces = model.tokenizer.vocabulary.pieces
@@ -67,9 +70,7 @@ def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
 
 def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
     check_model(body.model, model)
-    size = model.info.vocab_size
-    for token in body.tokens:
-        if not 0 <= token < size:
-            message = f"tokens must be ids from 0 to {size - 1}, got {token}"
-            raise InvalidRequest(message, param="tokens")
+    if len(body.tokens) > MAX_TOKENS:
+        message = f"tokens may hold at most {MAX_TOKENS} ids, got {len(body.tokens)}"
+        raise InvalidRequest(message, param="tokens")
     return json_response({"prompt": model.tokenizer.decode(body.tokens)})
