@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from saltern.contracts.errors import InvalidOption
 
@@ -101,7 +101,7 @@ class Option:
 def _option(default: _T, kind: Kind, group: str, help: str) -> _T:
     metadata = {"kind": kind, "group": group, "help": help}
     shown = not isinstance(kind, Secret)
-    return cast(_T, dataclasses.field(default=default, repr=shown, metadata=metadata))
+    return dataclasses.field(default=default, repr=shown, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
