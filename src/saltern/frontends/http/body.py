@@ -11,7 +11,7 @@ from fastapi import Request
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
+    Field,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -29,7 +29,7 @@ from saltern.frontends.http.json_text import parse_object
 _INLINE_BYTES = 16 * 1024  # below this, parsing costs less than handing over to a thread
 
 Item = TypeVar("Item")
-Items = Annotated[list[Item], FailFast()]
+Items = Annotated[list[Item], Field(fail_fast=True)]
 """A list that reports only its first bad item, and not a million of them."""
 
 Unsupported = Mapping[str, tuple[object, ...]]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import FailFast, Field, WithJsonSchema
+from pydantic import Field, WithJsonSchema
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_TOP_LOGPROBS
@@ -96,7 +96,7 @@ class GenerationFields(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], FailFast()] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
     stop: Annotated[str | Items[str], described("a string or a list of strings")] | None = None
     stop_token_ids: Items[int] | None = None
     include_stop_str_in_output: bool = False
