@@ -1,7 +1,9 @@
 """Finds a model's chat template, and turns conversations into token ids with it."""
 
+import codecs
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +67,8 @@ class ChatTemplate:
             )
         extra = self._read_kwargs(chat_template_kwargs)
         self._refuse_far_too_long(messages, extra, limit)
-        mark = new_mark()
-
-        def protect(text: str) -> str:
-            return text if allow_special_tokens else self._tokenizer.quote(text, mark)
-
-        plain = read_messages(
+        extra = map_strings(extra, well_formed, param="chat_template_kwargs")
+        conversation = read_messages(
             messages, developer_role=self._knows_developer, tool_calls="tool_calls" in self.source
         )
         variables = {
@@ -78,15 +76,21 @@ class ChatTemplate:
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
             **self._tokenizer.named_tokens,
-            **map_strings(extra, protect, param="chat_template_kwargs"),
+            **extra,
         }
+        conversation = self._arrange(conversation, variables)
         render = self._render_open if continue_final_message else self._render
-        try:
-            conversation = self._arrange(map_strings(plain, protect, param="messages"), variables)
-            text = render(conversation, variables)
-        except InvalidRequest as error:  # a template's own error may repeat the caller's text
-            raise InvalidRequest(str(error).replace(mark, ""), param=error.param) from None
-        self._tokenizer.refuse_far_too_long(text.replace(mark, ""), limit, param="messages")
+        text = render(conversation, variables)
+        self._tokenizer.refuse_far_too_long(text, limit, param="messages")
+        if allow_special_tokens:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+        mark = new_mark()
+        quote = partial(self._tokenizer.quote, mark=mark)
+        quoted = map_strings(conversation, quote, param="messages")
+        quoted_extra = map_strings(extra, quote, param="chat_template_kwargs")
+        if quoted != conversation or quoted_extra != extra:
+            text = render(quoted, variables | quoted_extra)
         return self._tokenizer.encode_quoted(text, mark, add_special_tokens=add_special_tokens)
 
     def _read_kwargs(self, kwargs: object) -> Mapping[str, Any]:
@@ -218,7 +222,9 @@ def _default_template(entry: object, path: Path) -> str:
 
 def _read_text(path: Path, failure: type[Exception]) -> str:
     try:
-        source = path.read_text(encoding="utf-8-sig")
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        source = data.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:
         raise failure(f"The chat template {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -6,6 +6,7 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_JSON_DEPTH
+from saltern.contracts.sampling import well_formed
 
 Message = dict[str, Any]
 """Has a known `role` and a string `content`, and no field that is None."""
@@ -16,9 +17,8 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 def read_messages(messages: object, *, developer_role: bool, tool_calls: bool) -> list[Message]:
     """The two flags say what the template knows. What it does not know is put another way."""
-    if not _is_list(messages):
+    if not isinstance(messages, list | tuple):
         raise _invalid("messages must be a list")
-    assert isinstance(messages, Sequence)
     if not messages:
         raise _invalid("messages must not be empty")
     result = [_read_message(entry, f"messages[{index}]") for index, entry in enumerate(messages)]
@@ -28,7 +28,7 @@ def read_messages(messages: object, *, developer_role: bool, tool_calls: bool) -
         if "tool_calls" in message and not tool_calls:
             calls = [_call_as_text(call) for call in message.pop("tool_calls")]
             message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-    return result
+    return [map_strings(message, well_formed, param="messages", depth=1) for message in result]
 
 
 def merge_instructions(messages: Sequence[Message]) -> list[Message]:
@@ -84,13 +84,11 @@ def _read_message(entry: object, where: str) -> Message:
     for field in ("audio", "function_call"):
         if field in message:
             raise _invalid(f"{where}.{field} is not supported")
-    texts = [
-        _read_content(message.pop(field, ""), f"{where}.{field}")
-        for field in ("content", "refusal")
-    ]
-    message["content"] = "\n".join(filter(None, texts))
+    content = _read_content(message.get("content", ""), f"{where}.content")
+    refusal = _read_content(message.pop("refusal", ""), f"{where}.refusal")
+    message["content"] = "\n".join(filter(None, [content, refusal]))
     calls = message.pop("tool_calls", [])
-    if not _is_list(calls):
+    if not isinstance(calls, list | tuple):
         raise _invalid(f"{where}.tool_calls must be a list")
     if calls:  # templates test for the key, so an empty list must not stay
         message["tool_calls"] = [
@@ -105,7 +103,7 @@ def _read_message(entry: object, where: str) -> Message:
 def _read_content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
-    if not _is_list(content):
+    if not isinstance(content, list | tuple):
         raise _invalid(f"{where} must be a string or a list of parts")
     return "\n".join(_read_part(part, f"{where}[{index}]") for index, part in enumerate(content))
 
@@ -145,10 +143,6 @@ def _call_as_text(call: Mapping[str, Any]) -> str:
     fields = {key: call["function"][key] for key in ("name", "arguments")}
     text = json.dumps(map_strings(fields, str, param="messages"), ensure_ascii=False)
     return f"<tool_call>\n{text}\n</tool_call>"
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple)
 
 
 def _invalid(message: str) -> InvalidRequest:

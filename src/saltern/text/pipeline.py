@@ -4,9 +4,10 @@ That is not always the one in tokenizer.json: for three tokenizer classes, trans
 file's vocabulary and merges and puts its own steps around them.
 """
 
-import codecs
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,13 @@ def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:
             "reads. Write one with transformers: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         )
+    with suppress(OSError, ValueError):
+        return tokenizers.Tokenizer.from_buffer(path.read_bytes())
+    # Slower, but it reads other encodings and names the common kinds of damage.
+    data = json.dumps(read_json(path)).encode()
     try:
-        return tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-    except (OSError, ValueError) as error:
-        read_json(path)  # knows the common kinds of damage, and names them better
+        return tokenizers.Tokenizer.from_buffer(data)
+    except ValueError as error:
         raise ModelError(f"{path} is not a tokenizer ({error}). Download it again.") from None
 
 

@@ -14,8 +14,6 @@ from itertools import accumulate, groupby
 import tokenizers
 from tokenizers import AddedToken
 
-from saltern.contracts.sampling import well_formed
-
 
 def new_mark() -> str:
     """Digits pass through a template's JSON escaping, trimming and case changes as they are."""
@@ -55,7 +53,7 @@ class Quoter:
         }
 
     def quote(self, text: str, mark: str) -> str:
-        return self._first_character.sub(rf"\g<0>{mark}", well_formed(text))
+        return self._first_character.sub(rf"\g<0>{mark}", text)
 
     def encode(self, rendered: str, mark: str) -> list[int] | None:
         """Return None if nothing quoted spells a special token, so that plain encoding is right."""
