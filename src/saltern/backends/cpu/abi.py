@@ -1,0 +1,83 @@
+"""The Python mirror of csrc/saltern.h."""
+
+import ctypes
+import enum
+import struct
+from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
+
+ABI_VERSION = 1
+
+ARITHMETIC_VERSION = 1
+"""Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
+
+LANES = 16
+WIDTH_UNIT = 32
+MAX_HEAD_DIM = 256
+
+
+def padded(width: int, unit: int = WIDTH_UNIT) -> int:
+    return -(-width // unit) * unit
+
+
+class Format(enum.IntEnum):
+    FIXED16 = 0
+    BF16 = 1
+
+
+class Op(enum.IntEnum):
+    EMBED = 0
+    RMS_NORM = 1
+    LINEAR = 2
+    SWIGLU = 3
+    ANGLES = 4
+    ATTENTION = 5
+    WANTED = 6
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "out source add matrix vector query_norm key_norm"),
+        *_fields(c_int32, "op format in_width out_width wanted_only layer window"),
+        ("epsilon", c_float),
+    )
+
+
+class Shape(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_int32, "threads vocab_size max_inputs layers heads kv_heads head_dim"),
+        *_fields(c_int32, "max_slices max_rows max_wanted block_size blocks"),
+    )
+
+
+# These three are built on every step, and `struct` builds them faster than ctypes does.
+SLICE = struct.Struct("2P6i")
+DRAW = struct.Struct("Q3P6i6f")
+SCORE = struct.Struct("5if")
+
+EXPECTED_ABI = (
+    ABI_VERSION,
+    ctypes.sizeof(Call),
+    ctypes.sizeof(Shape),
+    SLICE.size,
+    DRAW.size,
+    SCORE.size,
+)
+
+# Each function's result, then its arguments.
+FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
+    "saltern_tiers": (c_char_p, []),
+    "saltern_pool_open": (c_void_p, [c_int32]),
+    "saltern_pool_close": (None, [c_void_p]),
+    "saltern_packed_bytes": (c_size_t, [c_int32, c_int32, c_int32]),
+    "saltern_pack": (None, [c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p]),
+    "saltern_kv_bytes_per_token": (c_size_t, [c_void_p]),
+    "saltern_workspace_bytes": (c_size_t, [c_void_p]),
+    "saltern_runtime": (c_void_p, [c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
+    "saltern_forward": (c_int32, [c_void_p, c_void_p, c_int32]),
+    "saltern_sample": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
+    "saltern_score": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
+}

@@ -1,0 +1,42 @@
+"""The native CPU `Backend`."""
+
+import ctypes
+
+from saltern.backends.cpu.library import ThreadPool, choose_tier, load_kernels
+from saltern.backends.cpu.plan import Plan
+from saltern.backends.cpu.recorder import Recorder
+from saltern.backends.cpu.runner import CpuRunner
+from saltern.backends.cpu.weight_cache import map_weights
+from saltern.backends.machine import usable_cpus
+from saltern.backends.ops import Model
+from saltern.backends.runner import Capacity, Footprint
+from saltern.contracts.progress import Progress
+
+
+class CpuBackend:
+    def __init__(self, model: Model, *, threads: int | None = None) -> None:
+        tier = choose_tier()
+        self._kernels = load_kernels(tier)
+        self._threads = threads or usable_cpus()
+        recorder = Recorder(bf16_dot=tier == "avx512_bf16")
+        model(recorder)
+        self._plan = Plan(recorder, self._kernels)
+        shape = self._plan.shape(self._threads)
+        self.footprint = Footprint(
+            backend="native",
+            cpu_tier=tier,
+            threads=self._threads,
+            weight_bytes=self._plan.weight_bytes,
+            kv_bytes_per_token=self._kernels.saltern_kv_bytes_per_token(ctypes.byref(shape)),
+        )
+
+    def scratch_bytes(self, capacity: Capacity) -> int:
+        shape = self._plan.shape(self._threads, capacity)
+        workspace_bytes: int = self._kernels.saltern_workspace_bytes(ctypes.byref(shape))
+        return workspace_bytes + self._plan.buffers(capacity).size_bytes
+
+    def load(self, capacity: Capacity, progress: Progress) -> CpuRunner:
+        pool = ThreadPool(self._kernels, self._threads)
+        weights = map_weights(self._plan.weights, pool, progress)
+        weights.pages.touch()
+        return CpuRunner(self._plan, capacity, pool, weights)

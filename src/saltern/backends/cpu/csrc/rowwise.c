@@ -1,0 +1,37 @@
+// The small operations, in which each row stands alone.
+#include "elementary.h"
+#include "runtime.h"
+
+void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out) {
+  vf squares = vf_zero();
+  for (int i = 0; i < width; i += LANES) {
+    vf x = vf_load_below(in, i, width, 0);
+    squares = vf_fma(x, x, squares);
+  }
+  vf scale = vf_set(1 / sqrtf(vf_sum(squares) / (float)width + epsilon));
+  for (int i = 0; i < width; i += LANES)
+    vf_store(out + i, vf_mul(vf_mul(vf_load(in + i), scale), vf_load(weight + i)));
+}
+
+void rms_norm_rows(const void *context, int begin, int end, int thread) {
+  const struct call *call = ((const struct job *)context)->call;
+  for (int row = begin; row < end; row++)
+    rms_normalize(in_row(call, row), call->vector, call->epsilon, call->in_width, out_row(call, row));
+}
+
+// Writes a row's cosines, then its sines. The angle is rounded to float32, as in training.
+void angle_rows(const void *context, int begin, int end, int thread) {
+  const struct job *job = context;
+  int half = job->call->out_width / 2;
+  for (int row = begin; row < end; row++) {
+    float *out = out_row(job->call, row), position = (float)job->runtime->rows[row].position;
+    for (int i = 0; i < half; i++) sine_cosine(position * job->call->vector[i], out + half + i, out + i);
+  }
+}
+
+void wanted_rows(const void *context, int begin, int end, int thread) {
+  const struct job *job = context;
+  const struct call *call = job->call;
+  for (int row = begin; row < end; row++)
+    memcpy(out_row(call, row), in_row(call, job->runtime->wanted_rows[row]), call->in_width * sizeof(float));
+}

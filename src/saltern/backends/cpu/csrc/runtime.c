@@ -1,0 +1,129 @@
+// Lays out a loaded model, and replays its recorded calls once per step.
+#include "runtime.h"
+
+#include <fenv.h>
+
+#include "fixed.h"
+
+void saltern_abi(int32_t out[6]) {
+  const int32_t facts[6] = {ABI_VERSION,          sizeof(struct call), sizeof(struct shape),
+                            sizeof(struct slice), sizeof(struct draw), sizeof(struct score)};
+  memcpy(out, facts, sizeof facts);
+}
+
+size_t saltern_kv_bytes_per_token(const struct shape *shape) {
+  return page_bytes(shape) / PAGE_TOKENS * shape->layers * shape->kv_heads;
+}
+
+// Hands out consecutive parts of a workspace. With no base it only measures.
+struct carver {
+  char *base;
+  size_t used;
+};
+
+static void *carve(struct carver *carver, size_t bytes) {
+  void *part = carver->base ? carver->base + carver->used : NULL;
+  carver->used += (bytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
+  return part;
+}
+
+#define CARVE(field, count) ((field) = carve(carver, (size_t)(count) * sizeof *(field)))
+
+static struct runtime *lay_out(const struct shape *shape, struct carver *carver) {
+  struct runtime runtime = {.shape = *shape}, *home;
+  size_t rows = shape->max_rows, slots = rows + SPARE_SLOTS;
+  size_t groups = divide_up(shape->max_inputs, GROUP), vocab = round_up(shape->vocab_size, 4 * LANES);
+  CARVE(home, 1);
+  CARVE(runtime.rows, rows);
+  CARVE(runtime.wanted_rows, rows);
+  CARVE(runtime.operand, groups * rows * GROUP);
+  CARVE(runtime.operand_steps, groups * rows);
+  CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
+  CARVE(runtime.query_steps, rows * shape->heads);
+  CARVE(runtime.lineages, shape->max_slices);
+  CARVE(runtime.pieces, slots);
+  CARVE(runtime.members, slots);
+  CARVE(runtime.partials, slots * shape->heads * partial_floats(shape));
+  CARVE(runtime.samplers, shape->threads);
+  for (int thread = 0; thread < shape->threads; thread++) {
+    struct sampler_scratch scratch;
+    CARVE(scratch.logits, vocab);
+    CARVE(scratch.weights, vocab);
+    CARVE(scratch.counts, vocab);
+    CARVE(scratch.candidates, vocab);
+    if (home) runtime.samplers[thread] = scratch;
+  }
+  if (home) *home = runtime;
+  return home;
+}
+
+size_t saltern_workspace_bytes(const struct shape *shape) {
+  struct carver carver = {0};
+  lay_out(shape, &carver);
+  return carver.used;
+}
+
+struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
+                                const struct call *calls, int32_t call_count, char *kv,
+                                char *workspace) {
+  struct runtime *runtime = lay_out(shape, &(struct carver){.base = workspace});
+  runtime->pool = pool, runtime->kv = kv;
+  runtime->calls = calls, runtime->call_count = call_count;
+  return runtime;
+}
+
+static bool slice_fits(const struct shape *shape, const struct slice *slice) {
+  if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count) return false;
+  if (slice->wanted < 0 || slice->wanted > slice->stop - slice->start) return false;
+  int blocks = divide_up(slice->stop, shape->block_size);
+  if (blocks > slice->block_count) return false;
+  for (int i = 0; i < blocks; i++)
+    if (slice->blocks[i] < 0 || slice->blocks[i] >= shape->blocks) return false;
+  for (int i = slice->start; i < slice->stop; i++)
+    if (slice->tokens[i] < 0 || slice->tokens[i] >= shape->vocab_size) return false;
+  return true;
+}
+
+static bool step_fits(const struct shape *shape, const struct slice *slices, int count) {
+  if (count > shape->max_slices) return false;
+  int64_t rows = 0, wanted = 0;
+  for (const struct slice *slice = slices; slice < slices + count; slice++) {
+    if (!slice_fits(shape, slice)) return false;
+    rows += slice->stop - slice->start, wanted += slice->wanted;
+  }
+  return rows <= shape->max_rows && wanted <= shape->max_wanted;
+}
+
+static void list_rows(struct runtime *runtime, const struct slice *slices, int count) {
+  runtime->row_count = runtime->wanted_count = 0;
+  for (const struct slice *slice = slices; slice < slices + count; slice++)
+    for (int position = slice->start; position < slice->stop; position++) {
+      if (position >= slice->stop - slice->wanted)
+        runtime->wanted_rows[runtime->wanted_count++] = runtime->row_count;
+      runtime->rows[runtime->row_count++] = (struct row){
+          .blocks = slice->blocks, .token = slice->tokens[position], .position = position};
+    }
+}
+
+static void run_call(const struct runtime *runtime, const struct call *call) {
+  struct job job = {runtime, call, call->wanted_only ? runtime->wanted_count : runtime->row_count};
+  if (job.rows == 0) return;
+  switch ((enum op)call->op) {
+    case OP_EMBED: for_each_row(&job, embed_rows); break;
+    case OP_RMS_NORM: for_each_row(&job, rms_norm_rows); break;
+    case OP_ANGLES: for_each_row(&job, angle_rows); break;
+    case OP_WANTED: for_each_row(&job, wanted_rows); break;
+    case OP_LINEAR:
+    case OP_SWIGLU: run_product(&job); break;
+    case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;
+  }
+}
+
+int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int32_t count) {
+  if (!step_fits(&runtime->shape, slices, count)) return -1;
+  fesetenv(FE_DFL_ENV);  // another library may have left this thread flushing subnormals
+  list_rows(runtime, slices, count);
+  plan_attention(runtime, slices, count);
+  for (int i = 0; i < runtime->call_count; i++) run_call(runtime, &runtime->calls[i]);
+  return 0;
+}

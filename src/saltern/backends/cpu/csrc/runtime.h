@@ -1,0 +1,119 @@
+// The state of a loaded model, shared by the kernels. All of it lies in one workspace, so a step
+// allocates nothing.
+#pragma once
+#include "pool.h"
+#include "vector.h"
+
+enum {
+  WIDTH_UNIT = 2 * LANES,  // rows and matrices are padded to a multiple of this
+  MAX_HEAD_DIM = 256,
+  PAGE_TOKENS = LANES,  // a KV block is one or more pages
+  SPAN = 256,           // attention cuts keys into spans of this many absolute positions
+  SPARE_SLOTS = 1024,   // room for partial results, beyond one per row
+};
+
+INLINE int padded(int width) { return round_up(width, WIDTH_UNIT); }
+INLINE int padded_head(const struct shape *shape) { return round_up(shape->head_dim, LANES); }
+
+// A page holds 16 tokens of one KV head in one layer: keys as [dim pair][token][2], then values
+// as [16 dims][token pair][dim][2], both int16, then each token's key step and value step.
+INLINE size_t page_half_bytes(const struct shape *shape) {
+  return (size_t)padded_head(shape) * PAGE_TOKENS * sizeof(int16_t);
+}
+INLINE size_t page_bytes(const struct shape *shape) {
+  return 2 * page_half_bytes(shape) + 2 * VECTOR_BYTES;
+}
+
+// One token of the step.
+struct row {
+  const int32_t *blocks;
+  int32_t token, position;
+  int32_t first_slot, slot_count;  // its partial attention results, in key order
+};
+
+// Some rows that attend to the same spans of keys. They share one pass over those keys.
+struct piece {
+  const int32_t *blocks;
+  int32_t first_span, span_count;
+  int32_t first_member, member_count;
+};
+
+struct member {
+  int32_t row, slot;
+};
+
+// Where one slice's rows begin, and whose keys it shares.
+struct lineage {
+  int32_t first_row, split;
+  int32_t leader, shared_spans;
+  int32_t piece;  // for the span being planned
+};
+
+// One thread's memory for sampling: an entry per token of the vocabulary.
+struct sampler_scratch {
+  float *logits, *weights;
+  int32_t *counts;  // all zero between draws
+  uint64_t *candidates;
+};
+
+struct runtime {
+  struct shape shape;
+  struct pool *pool;
+  const struct call *calls;
+  int call_count;
+  char *kv;  // [block][page][layer][kv head]
+
+  struct row *rows;
+  int32_t *wanted_rows;
+  int row_count, wanted_count;
+
+  int16_t *operand;  // a product's left side: [group][row][GROUP]
+  float *operand_steps;
+
+  int16_t *queries;  // [row][head][padded head]
+  float *query_steps;
+  float *partials;  // [slot][head][partial_floats]
+  struct lineage *lineages;
+  struct piece *pieces;
+  struct member *members;
+  int piece_count;
+
+  struct sampler_scratch *samplers;
+};
+
+// A kernel's context: one call, on the rows of the current step.
+struct job {
+  const struct runtime *runtime;
+  const struct call *call;
+  int rows;
+};
+
+// A partial result is the weighted values, then the largest score and the sum of the weights.
+INLINE size_t partial_floats(const struct shape *shape) { return (size_t)padded_head(shape) + LANES; }
+
+INLINE char *page_at(const struct runtime *runtime, const int32_t *blocks, int page, int layer,
+                     int kv_head) {
+  const struct shape *shape = &runtime->shape;
+  int per_block = shape->block_size / PAGE_TOKENS;
+  size_t index = (size_t)blocks[page / per_block] * per_block + page % per_block;
+  return runtime->kv + ((index * shape->layers + layer) * shape->kv_heads + kv_head) * page_bytes(shape);
+}
+
+INLINE float *out_row(const struct call *call, int row) {
+  return call->out + (size_t)row * padded(call->out_width);
+}
+INLINE const float *in_row(const struct call *call, int row) {
+  return call->in + (size_t)row * padded(call->in_width);
+}
+
+// Runs a task whose items are the job's rows. A few rows are not worth waking a thread for.
+INLINE void for_each_row(const struct job *job, task_fn *task) {
+  parallel_for(job->runtime->pool, task, job, job->rows, 2);
+}
+
+void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out);
+void plan_attention(struct runtime *runtime, const struct slice *slices, int count);
+
+task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, store_kv_rows;
+void run_product(const struct job *job);
+void run_attention(const struct job *job);

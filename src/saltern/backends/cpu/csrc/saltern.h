@@ -1,0 +1,92 @@
+// The library's whole interface. abi.py mirrors it, and checks the sizes at load.
+// The same sources are built once per CPU tier, each into a library of its own.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { ABI_VERSION = 1 };
+
+// How a matrix is packed. Either way a vector lane is one output column.
+enum format {
+  FORMAT_FIXED16,  // int16, times one scale per column
+  FORMAT_BF16,     // the checkpoint's own values, for the BF16 dot instruction
+};
+
+enum op { OP_EMBED, OP_RMS_NORM, OP_LINEAR, OP_SWIGLU, OP_ANGLES, OP_ATTENTION, OP_WANTED };
+
+// One recorded operation. Rows of activations lie `padded(width)` floats apart.
+struct call {
+  float *out;
+  const float *in;
+  const float *add;     // linear: rows to add; attention: the angles
+  const char *matrix;   // packed
+  const float *vector;  // linear: the bias; rms_norm: the weight; angles: the frequencies
+  const float *query_norm, *key_norm;
+  int32_t op, format;
+  int32_t in_width, out_width;
+  int32_t wanted_only;  // runs on the wanted rows, not on all
+  int32_t layer, window;
+  float epsilon;
+};
+
+// The sizes that stay fixed while a model is loaded.
+struct shape {
+  int32_t threads, vocab_size, max_inputs;
+  int32_t layers, heads, kv_heads, head_dim;
+  int32_t max_slices, max_rows, max_wanted, block_size, blocks;
+};
+
+struct slice {
+  const int32_t *tokens, *blocks;
+  int32_t token_count, block_count;
+  int32_t start, stop, wanted, unused;
+};
+
+struct draw {
+  uint64_t seed;
+  const int32_t *tokens, *bias_tokens;
+  const float *bias_values;
+  int32_t row, choice, prompt_length, length, bias_count, top_k;
+  float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
+};
+
+struct score {
+  int32_t row, token, top;
+  int32_t top_offset;  // where its alternatives go in the output arrays
+  int32_t rank;        // out: 0 if the logits are not finite
+  float logprob;       // out
+};
+
+struct pool;
+struct runtime;
+
+// Writes ABI_VERSION, then the size of each struct above, in order.
+EXPORT void saltern_abi(int32_t out[6]);
+// The tiers that this CPU runs, best last, separated by spaces.
+EXPORT const char *saltern_tiers(void);
+
+// Returns NULL if the threads cannot be started.
+EXPORT struct pool *saltern_pool_open(int32_t threads);
+EXPORT void saltern_pool_close(struct pool *pool);
+
+// `outputs` is a multiple of 32 in both.
+EXPORT size_t saltern_packed_bytes(int32_t format, int32_t outputs, int32_t inputs);
+EXPORT void saltern_pack(struct pool *pool, int32_t format, const float *weights, int32_t outputs,
+                         int32_t inputs, char *packed);
+
+EXPORT size_t saltern_kv_bytes_per_token(const struct shape *shape);
+EXPORT size_t saltern_workspace_bytes(const struct shape *shape);
+// Lays a runtime out in `workspace`, which is zeroed and page-aligned. The caller keeps every
+// argument alive. The last call's output is the logits.
+EXPORT struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
+                                       const struct call *calls, int32_t call_count, char *kv,
+                                       char *workspace);
+
+// These return 0, or -1 without doing anything if a count or an index is out of range.
+EXPORT int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int32_t count);
+EXPORT int32_t saltern_sample(struct runtime *runtime, const struct draw *draws, int32_t count,
+                              int32_t *tokens);
+EXPORT int32_t saltern_score(struct runtime *runtime, struct score *scores, int32_t count,
+                             int32_t *top_tokens, float *top_logprobs);

@@ -1,0 +1,18 @@
+// Which tiers this CPU runs. Only the scalar library is asked, since any CPU can load it.
+#include "saltern.h"
+
+const char *saltern_tiers(void) {
+#if defined(EMULATE_AVX512)
+  return "scalar avx2 avx512 avx512_vnni avx512_bf16";
+#elif defined(__x86_64__)
+#define HAS(feature) __builtin_cpu_supports(feature)  // checks the system's support too
+  if (!HAS("avx2") || !HAS("fma")) return "scalar";
+  if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl"))
+    return "scalar avx2";
+  if (!HAS("avx512vnni")) return "scalar avx2 avx512";
+  if (!HAS("avx512bf16")) return "scalar avx2 avx512 avx512_vnni";
+  return "scalar avx2 avx512 avx512_vnni avx512_bf16";
+#else
+  return "scalar";
+#endif
+}

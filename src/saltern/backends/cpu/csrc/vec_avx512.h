@@ -1,0 +1,78 @@
+// AVX-512 (F, BW, DQ, VL), with VNNI and BF16 where the tier has them.
+#pragma once
+#ifdef EMULATE_AVX512  // lets a CPU without these instructions check their results
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#define __mmask16 simde__mmask16
+#else
+#include <immintrin.h>
+#endif
+
+// 24 of the 32 registers hold sums.
+enum { TILE_ROWS = 12 };
+INLINE int tile_panels(int rows) { return rows <= 6 ? 4 : 2; }
+
+typedef __m512 vf;
+typedef __m512i vi;
+
+INLINE vf vf_set(float x) { return _mm512_set1_ps(x); }
+INLINE vf vf_load(const float *from) { return _mm512_loadu_ps(from); }
+INLINE void vf_store(float *to, vf x) { _mm512_storeu_ps(to, x); }
+INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
+INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
+INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
+INLINE vf vf_div(vf a, vf b) { return _mm512_div_ps(a, b); }
+INLINE vf vf_abs(vf a) { return _mm512_abs_ps(a); }
+INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE unsigned lanes_below(int end) { return end <= 0 ? 0 : end >= LANES ? 0xffff : (1u << end) - 1; }
+INLINE vf vf_keep(vf x, int begin, int end, float fill) {
+  return _mm512_mask_mov_ps(vf_set(fill), (__mmask16)(lanes_below(end) & ~lanes_below(begin)), x);
+}
+
+INLINE unsigned vf_at_least(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+
+#define REDUCE(op, x)                                                                          \
+  __m256 eight = _mm256_##op##_ps(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1));    \
+  __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)); \
+  __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                 \
+  return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)))
+
+INLINE float vf_sum(vf x) { REDUCE(add, x); }
+INLINE float vf_largest(vf x) { REDUCE(max, x); }
+
+INLINE vi vi_zero(void) { return _mm512_setzero_si512(); }
+INLINE vi vi_load(const void *from) { return _mm512_loadu_si512(from); }
+INLINE vf vf_from_vi(vi x) { return _mm512_cvtepi32_ps(x); }
+INLINE vi vi_round(vf x) { return _mm512_cvtps_epi32(x); }
+
+INLINE vf vf_scale(vf x, vi n) {
+  return _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(x), _mm512_slli_epi32(n, 23)));
+}
+
+INLINE void vi_store_int16(int16_t *to, vi x) {
+  _mm256_storeu_si256((__m256i *)to, _mm512_cvtsepi32_epi16(x));
+}
+
+INLINE vi broadcast_word(const void *from) {
+  int32_t word;
+  memcpy(&word, from, sizeof word);
+  return _mm512_set1_epi32(word);
+}
+
+INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
+#ifdef TIER_VNNI
+  return _mm512_dpwssd_epi32(sums, broadcast_word(a), pairs);
+#else
+  return _mm512_add_epi32(sums, _mm512_madd_epi16(broadcast_word(a), pairs));
+#endif
+}
+
+#ifdef TIER_BF16
+// As vi_dot2, on BF16 pairs. The instruction has a rounding of its own, so no other tier has it.
+INLINE vf vf_dot2_bf16(vf sums, const int16_t *a, vi pairs) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)broadcast_word(a), (__m512bh)pairs);
+}
+#endif

@@ -1,0 +1,79 @@
+// Plain C: the tier that runs anywhere, and the definition of every vector operation.
+#pragma once
+
+enum { TILE_ROWS = 2 };
+INLINE int tile_panels(int rows) { return (void)rows, 1; }
+
+typedef struct { float lane[LANES]; } vf;
+typedef struct { int32_t lane[LANES]; } vi;
+
+#define LANEWISE(type, expression)                          \
+  type result;                                              \
+  for (int i = 0; i < LANES; i++) result.lane[i] = (expression); \
+  return result
+
+INLINE vf vf_set(float x) { LANEWISE(vf, x); }
+INLINE vf vf_load(const float *from) { LANEWISE(vf, from[i]); }
+INLINE void vf_store(float *to, vf x) { memcpy(to, &x, sizeof x); }
+INLINE vf vf_add(vf a, vf b) { LANEWISE(vf, a.lane[i] + b.lane[i]); }
+INLINE vf vf_sub(vf a, vf b) { LANEWISE(vf, a.lane[i] - b.lane[i]); }
+INLINE vf vf_mul(vf a, vf b) { LANEWISE(vf, a.lane[i] * b.lane[i]); }
+INLINE vf vf_div(vf a, vf b) { LANEWISE(vf, a.lane[i] / b.lane[i]); }
+INLINE vf vf_abs(vf a) { LANEWISE(vf, fabsf(a.lane[i])); }
+// a * b + c, rounded once.
+INLINE vf vf_fma(vf a, vf b, vf c) { LANEWISE(vf, fmaf(a.lane[i], b.lane[i], c.lane[i])); }
+// These two return `b` if either is NaN.
+INLINE vf vf_max(vf a, vf b) { LANEWISE(vf, a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
+INLINE vf vf_min(vf a, vf b) { LANEWISE(vf, a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
+
+// Keeps the lanes from `begin` up to `end`, and puts `fill` in the rest.
+INLINE vf vf_keep(vf x, int begin, int end, float fill) {
+  LANEWISE(vf, i >= begin && i < end ? x.lane[i] : fill);
+}
+
+// Bit i is set where a >= b in lane i.
+INLINE unsigned vf_at_least(vf a, vf b) {
+  unsigned bits = 0;
+  for (int i = 0; i < LANES; i++) bits |= (unsigned)(a.lane[i] >= b.lane[i]) << i;
+  return bits;
+}
+
+// Both reductions fold the upper half onto the lower, four times.
+INLINE float vf_sum(vf x) {
+  for (int half = LANES / 2; half; half /= 2)
+    for (int i = 0; i < half; i++) x.lane[i] += x.lane[i + half];
+  return x.lane[0];
+}
+
+INLINE float vf_largest(vf x) {
+  for (int half = LANES / 2; half; half /= 2)
+    for (int i = 0; i < half; i++)
+      x.lane[i] = x.lane[i] > x.lane[i + half] ? x.lane[i] : x.lane[i + half];
+  return x.lane[0];
+}
+
+INLINE vi vi_zero(void) { LANEWISE(vi, 0); }
+INLINE vi vi_load(const void *from) { vi x; memcpy(&x, from, sizeof x); return x; }
+INLINE vf vf_from_vi(vi x) { LANEWISE(vf, (float)x.lane[i]); }
+// To the nearest integer, ties to even. What does not fit gives an unspecified value.
+INLINE vi vi_round(vf x) { LANEWISE(vi, (int32_t)lrintf(x.lane[i])); }
+
+// x * 2^n, by adding to the exponent field. The result must be a normal number.
+INLINE vf vf_scale(vf x, vi n) {
+  uint32_t bits[LANES];
+  memcpy(bits, &x, sizeof x);
+  for (int i = 0; i < LANES; i++) bits[i] += (uint32_t)n.lane[i] << 23;
+  memcpy(&x, bits, sizeof x);
+  return x;
+}
+
+// Each lane must fit in 16 bits.
+INLINE void vi_store_int16(int16_t *to, vi x) {
+  for (int i = 0; i < LANES; i++) to[i] = (int16_t)x.lane[i];
+}
+
+// Each lane of `pairs` holds two int16. Adds their dot product with a[0], a[1], modulo 2^32.
+INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
+  LANEWISE(vi, (int32_t)((uint32_t)sums.lane[i] + (uint32_t)(a[0] * (int16_t)pairs.lane[i]) +
+                         (uint32_t)(a[1] * (pairs.lane[i] >> 16))));
+}

@@ -1,0 +1,37 @@
+// A vector is 16 lanes on every tier, whatever the registers hold, and every operation rounds as
+// IEEE 754 says. So one kernel source gives the same bits on all of them.
+//
+// vec_scalar.h is the reference, and documents each operation. A tier's header also picks its
+// register tile: up to TILE_ROWS rows by `tile_panels(rows)` vectors of columns.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { LANES = 16, VECTOR_BYTES = 64, MAX_TILE_PANELS = 4 };
+
+#if defined(TIER_AVX512)
+#include "vec_avx512.h"
+#elif defined(TIER_AVX2)
+#include "vec_avx2.h"
+#else
+#include "vec_scalar.h"
+#endif
+
+INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INLINE int divide_up(int value, int unit) { return (value + unit - 1) / unit; }
+INLINE int round_up(int value, int unit) { return divide_up(value, unit) * unit; }
+
+INLINE vf vf_zero(void) { return vf_set(0.0f); }
+
+// Loads the vector at `values + at`, with `fill` in the lanes from `count` on. The buffer must
+// reach to the end of that vector.
+INLINE vf vf_load_below(const float *values, int at, int count, float fill) {
+  vf x = vf_load(values + at);
+  return at + LANES <= count ? x : vf_keep(x, 0, count - at, fill);
+}

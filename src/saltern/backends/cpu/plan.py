@@ -1,0 +1,117 @@
+"""Gives recorded calls their places in memory."""
+
+import ctypes
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from saltern.backends.cpu import abi
+from saltern.backends.cpu.recorder import Buffer, Recorder
+from saltern.backends.cpu.weights import Weight
+from saltern.backends.ops import Rope
+from saltern.backends.runner import Capacity
+
+_OVERREAD_BYTES = 64  # a kernel may load, then mask, one vector past a buffer's end
+
+
+@dataclass(frozen=True, slots=True)
+class BufferLayout:
+    offsets: Mapping[Buffer, int]
+    size_bytes: int
+
+
+class Plan:
+    def __init__(self, recorder: Recorder, kernels: ctypes.CDLL) -> None:
+        self._calls = recorder.calls
+        self._layers = recorder.layers
+        self.weights = list(dict.fromkeys(w for call in self._calls for w in call.weights))
+        sizes = (weight.size_bytes(kernels) for weight in self.weights)
+        *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
+        self._weight_offsets: dict[Weight, int] = dict(zip(self.weights, offsets, strict=True))
+        self._frequencies = {
+            rope: (ctypes.c_float * len(rope.frequencies))(*rope.frequencies)
+            for rope in dict.fromkeys(layer.rope for layer in self._layers)
+        }
+
+    def shape(self, threads: int, capacity: Capacity | None = None) -> abi.Shape:
+        shape = abi.Shape(
+            threads=threads,
+            vocab_size=self._calls[-1].out.width,
+            max_inputs=max(call.matrix.inputs for call in self._calls if call.matrix),
+            layers=len(self._layers),
+            heads=self._layers[0].heads,
+            kv_heads=self._layers[0].kv_heads,
+            head_dim=self._layers[0].head_dim,
+        )
+        if capacity:
+            shape.max_slices, shape.max_rows = capacity.max_slices, capacity.max_rows
+            shape.max_wanted = capacity.max_wanted
+            shape.block_size, shape.blocks = capacity.block_size, capacity.blocks
+        return shape
+
+    def buffers(self, capacity: Capacity) -> BufferLayout:
+        """A buffer's memory passes to a later one of the same size, once its last reader ran."""
+        last_reader = {read: call for call in self._calls for read in (call.source, call.add)}
+        free: defaultdict[int, list[int]] = defaultdict(list)
+        offsets: dict[Buffer, int] = {}
+        total_bytes = 0
+
+        def size_bytes(buffer: Buffer) -> int:
+            rows = capacity.max_wanted if buffer.wanted_only else capacity.max_rows
+            return 4 * rows * abi.padded(buffer.width)
+
+        for call in self._calls:
+            size = size_bytes(call.out)
+            if not free[size]:
+                free[size].append(total_bytes)
+                total_bytes += size
+            offsets[call.out] = free[size].pop()
+            for read in dict.fromkeys((call.source, call.add)):
+                if read and last_reader[read] is call:
+                    free[size_bytes(read)].append(offsets[read])
+        return BufferLayout(offsets, total_bytes + _OVERREAD_BYTES)
+
+    def bind(self, layout: BufferLayout, buffers: int, weights: int) -> ctypes.Array[abi.Call]:
+        """Make the native calls, given two base addresses. They borrow memory from this plan."""
+
+        def address(part: Buffer | Weight | Rope | None) -> int | None:
+            if isinstance(part, Buffer):
+                return buffers + layout.offsets[part]
+            if isinstance(part, Rope):
+                return ctypes.addressof(self._frequencies[part])
+            return None if part is None else weights + self._weight_offsets[part]
+
+        calls = [
+            abi.Call(
+                *map(address, (call.out, call.source, call.add, call.matrix, call.vector)),
+                *map(address, (call.query_norm, call.key_norm)),
+                op=call.op,
+                format=call.matrix.format if call.matrix else 0,
+                in_width=call.source.width if call.source else 0,
+                out_width=call.out.width,
+                wanted_only=call.out.wanted_only,
+                layer=call.layer,
+                window=call.window,
+                epsilon=call.epsilon,
+            )
+            for call in self._calls
+        ]
+        return (abi.Call * len(calls))(*calls)
+
+    def fingerprint(self, weights_digest: bytes) -> str:
+        """Covers all that decides a result's bits, and nothing that does not."""
+        numbers = {call.out: number for number, call in enumerate(self._calls)}
+        structure = [
+            (
+                (int(call.op), call.out.width, call.window, call.epsilon),
+                [numbers[read] for read in (call.source, call.add) if read],
+                [self._weight_offsets[weight] for weight in call.weights],
+                int(call.matrix.format) if call.matrix else None,
+            )
+            for call in self._calls
+        ]
+        frequencies = [bytes(values) for values in self._frequencies.values()]
+        facts = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
+        return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

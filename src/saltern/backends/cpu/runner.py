@@ -1,0 +1,130 @@
+"""The native CPU `Runner`: hands each step to the kernels, which run without the GIL."""
+
+import ctypes
+import itertools
+from array import array
+from collections.abc import Sequence
+
+from saltern.backends.cpu import abi
+from saltern.backends.cpu.library import ThreadPool
+from saltern.backends.cpu.pages import zeroed_pages
+from saltern.backends.cpu.plan import Plan
+from saltern.backends.cpu.weight_cache import MappedWeights
+from saltern.backends.runner import Capacity, Draw, Score, Slice
+from saltern.contracts.errors import EngineError
+from saltern.contracts.request import TokenScore
+
+
+class CpuRunner:
+    def __init__(
+        self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
+    ) -> None:
+        self.fingerprint = plan.fingerprint(weights.digest)
+        self._pool = pool
+        self._kernels = kernels = pool.kernels
+        self._capacity = capacity
+        shape = plan.shape(pool.threads, capacity)
+        self._vocab_size: int = shape.vocab_size
+        per_token: int = kernels.saltern_kv_bytes_per_token(ctypes.byref(shape))
+        self._block_bytes = per_token * capacity.block_size
+
+        layout = plan.buffers(capacity)
+        buffers = zeroed_pages(layout.size_bytes)
+        workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
+        kv = zeroed_pages(self._block_bytes * capacity.blocks)
+        calls = plan.bind(layout, buffers.address, weights.pages.address)
+        self._kv_address = kv.address
+        self._runtime: int = kernels.saltern_runtime(
+            ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
+        )
+        # All that the runtime points into. Empty once closed.
+        self._borrowed: list[object] = [plan, weights, buffers, workspace, kv, calls]
+
+    def forward(self, slices: Sequence[Slice]) -> None:
+        self._check_open()
+        packed = b"".join([_pack_slice(piece) for piece in slices])
+        _check(self._kernels.saltern_forward(self._runtime, packed, len(slices)), "slice")
+
+    def sample(self, draws: Sequence[Draw]) -> list[int]:
+        self._check_open()
+        packed = b"".join([self._pack_draw(draw) for draw in draws])
+        tokens = array("i", bytes(4 * len(draws)))
+        status = self._kernels.saltern_sample(
+            self._runtime, packed, len(draws), tokens.buffer_info()[0]
+        )
+        _check(status, "draw")
+        return tokens.tolist()
+
+    def score(self, scores: Sequence[Score]) -> list[TokenScore | None]:
+        self._check_open()
+        tops = [min(score.top, self._vocab_size) for score in scores]
+        *offsets, total = itertools.accumulate(tops, initial=0)
+        packed = array("B")
+        for score, top, offset in zip(scores, tops, offsets, strict=True):
+            packed.frombytes(abi.SCORE.pack(score.row, score.token, top, offset, 0, 0))
+        tokens, logprobs = array("i", bytes(4 * total)), array("f", bytes(4 * total))
+        status = self._kernels.saltern_score(
+            self._runtime,
+            packed.buffer_info()[0],
+            len(scores),
+            tokens.buffer_info()[0],
+            logprobs.buffer_info()[0],
+        )
+        _check(status, "score")
+        best = tuple(zip(tokens, logprobs, strict=True))
+        return [
+            TokenScore(token, logprob, rank, best[offset : offset + top]) if rank else None
+            for _, token, top, offset, rank, logprob in abi.SCORE.iter_unpack(packed)
+        ]
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._check_open()
+        assert 0 <= source < self._capacity.blocks and 0 <= target < self._capacity.blocks
+        size = self._block_bytes
+        ctypes.memmove(self._kv_address + target * size, self._kv_address + source * size, size)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._borrowed.clear()
+
+    def _check_open(self) -> None:
+        if not self._borrowed:
+            raise EngineError("The model has been unloaded.")
+
+    def _pack_draw(self, draw: Draw) -> bytes:
+        sampling, bias = draw.sampling, draw.bias
+        tokens, token_count = draw.tokens.buffer_info()
+        bias_tokens, bias_count = bias.tokens.buffer_info() if bias else (0, 0)
+        bias_values, value_count = bias.values.buffer_info() if bias else (0, 0)
+        assert 0 <= draw.prompt_length <= draw.length <= token_count and bias_count == value_count
+        return abi.DRAW.pack(
+            sampling.seed,
+            tokens,
+            bias_tokens,
+            bias_values,
+            draw.row,
+            draw.choice,
+            draw.prompt_length,
+            draw.length,
+            bias_count,
+            min(sampling.top_k, self._vocab_size),
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+        )
+
+
+def _pack_slice(piece: Slice) -> bytes:
+    tokens, token_count = piece.tokens.buffer_info()
+    blocks, block_count = piece.blocks.buffer_info()
+    return abi.SLICE.pack(
+        tokens, blocks, token_count, block_count, piece.start, piece.stop, piece.wanted, 0
+    )
+
+
+def _check(status: int, subject: str) -> None:
+    if status:
+        raise EngineError(f"The kernels refused a {subject} with a count or index out of range.")
