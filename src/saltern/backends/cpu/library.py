@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
-from importlib import resources
+from importlib import metadata
 
 from saltern.backends.cpu import abi
 from saltern.contracts.errors import InvalidOption, SalternError
@@ -29,7 +29,8 @@ def choose_tier() -> str:
 
 @functools.cache
 def load_kernels(tier: str) -> ctypes.CDLL:
-    path = resources.files("saltern.backends.cpu") / f"kernels-{tier}.so"
+    # Not beside this file: an editable install keeps built files apart from the sources.
+    path = metadata.distribution("saltern").locate_file(f"saltern/backends/cpu/kernels-{tier}.so")
     try:
         kernels = ctypes.CDLL(str(path))
     except OSError as error:
