@@ -48,8 +48,11 @@ class Dialect(Protocol):
 
     def choice(self, part: Part) -> dict[str, Any]: ...
 
+    def openings(self) -> list[dict[str, Any]]:
+        """The elements of `choices` that a stream sends before any text, one to a chunk."""
+
     def prompt_fields(self, result: RequestOutput) -> dict[str, Any]:
-        """What stands beside `choices`, in a whole reply or a prompt's first chunk."""
+        """What stands beside `choices`, in a whole reply or with the first opening."""
 
 
 async def answer(
@@ -140,13 +143,13 @@ class _Stream:
         started: set[int] = set()
         async with aclosing(self._model.stream(job)) as updates:
             async for result, out in updates:
-                chunk = self._head.copy()
                 if not started:
                     self._usage.add_prompt(result)
-                    chunk |= self._dialect.prompt_fields(result)
+                    beside = self._dialect.prompt_fields(result)
+                    for opening in self._dialect.openings():
+                        yield self._chunk(opening, **beside)
+                        beside = {}
                 self._usage.completion_tokens += len(out.token_ids_diff)
-                if self._options.continuous_usage_stats:
-                    chunk["usage"] = self._usage.fields()
                 part = Part(
                     first_index + out.index,
                     result,
@@ -157,5 +160,9 @@ class _Stream:
                     out.index not in started,
                 )
                 started.add(out.index)
-                chunk["choices"] = [self._dialect.choice(part)]
-                yield event(chunk)
+                yield self._chunk(self._dialect.choice(part))
+
+    def _chunk(self, choice: dict[str, Any], **beside: Any) -> bytes:
+        if self._options.continuous_usage_stats:
+            beside["usage"] = self._usage.fields()
+        return event({**self._head, "choices": [choice], **beside})

@@ -24,8 +24,9 @@ def parse_object(data: bytes) -> dict[str, Any]:
         raise InvalidRequest(f"the body is not valid UTF-8, at byte {error.start}") from None
     _check_structure(data)
     try:
-        # The standard parser, because the faster ones refuse half a surrogate pair.
-        document = json.loads(text, parse_int=_integer)
+        # The standard parser, because the faster ones refuse half a surrogate pair. Hooks
+        # written in Python let the event loop take the GIL in the middle of a long list of numbers.
+        document = json.loads(text, parse_int=_integer, parse_float=lambda digits: float(digits))
     except json.JSONDecodeError as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     if not isinstance(document, dict):

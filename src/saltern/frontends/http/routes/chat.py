@@ -75,7 +75,7 @@ class _Chat:
 
     def choice(self, part: Part) -> dict[str, Any]:
         body = self._body
-        role = {"role": "assistant"} if part.first else {}
+        role = {} if body.stream else {"role": "assistant"}
         choice: dict[str, Any] = {
             "index": part.index,
             "delta" if body.stream else "message": {**role, "content": part.text},
@@ -86,6 +86,14 @@ class _Chat:
         if body.return_token_ids:
             choice["token_ids"] = part.tokens
         return choice
+
+    def openings(self) -> list[dict[str, Any]]:
+        # OpenAI's client gathers a stream correctly only if choices appear in order, and empty.
+        delta = {"role": "assistant", "content": ""}
+        return [
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            for index in range(self.jobs[0].n)
+        ]
 
     def prompt_fields(self, result: RequestOutput) -> dict[str, Any]:
         fields: dict[str, Any] = {}

@@ -107,6 +107,9 @@ class _Completions:
             choice["prompt_logprobs"] = prompt_logprobs(scores, body.prompt_logprobs)
         return choice
 
+    def openings(self) -> list[dict[str, Any]]:
+        return []
+
     def prompt_fields(self, result: RequestOutput) -> dict[str, Any]:
         return {}  # there may be several prompts, so each choice carries its own
 

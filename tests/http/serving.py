@@ -1,0 +1,153 @@
+"""Real servers on loopback ports, and the clients that talk to them."""
+
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import openai
+import uvicorn
+from fastapi import FastAPI
+
+from saltern.frontends.http import ServerContext, create_app
+from saltern.frontends.served import ServedModel
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+JSON = {"Content-Type": "application/json"}
+NAME = "acme/small"
+CONTEXT = 256
+SLOTS = 8
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    http: httpx.Client
+    openai: openai.OpenAI
+
+    def post(self, path: str, **body: Any) -> httpx.Response:
+        """Unlike httpx's own encoder, this one can send NaN and half a surrogate pair."""
+        return self.http.post(path, content=json.dumps(body), headers=JSON)
+
+    def reply(self, path: str, **body: Any) -> dict[str, Any]:
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return strict_json(response.content)
+
+    def chunks(self, path: str, **body: Any) -> list[dict[str, Any]]:
+        response = self.post(path, stream=True, **body)
+        assert response.status_code == 200, response.text
+        assert response.headers["content-type"].startswith("text/event-stream")
+        return parse_events(response.content)
+
+    def tokens(self, text: str) -> list[int]:
+        return self.reply("/tokenize", prompt=text)["tokens"]
+
+    def is_idle(self) -> bool:
+        load = self.http.get("/load").json()
+        return load["running_requests"] == load["queued_requests"] == load["used_kv_blocks"] == 0
+
+    def open(self, path: str, body: bytes, headers: str | None = None) -> socket.socket:
+        """Send a POST on a bare socket, which the caller may leave unfinished or unread."""
+        headers = headers or f"Content-Length: {len(body)}"
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+
+@contextmanager
+def run_app(app: FastAPI) -> Iterator[Server]:
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        url = f"http://127.0.0.1:{port}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with (
+                httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
+                openai.OpenAI(
+                    base_url=f"{url}/v1",
+                    api_key="none",
+                    max_retries=0,
+                    http_client=openai.DefaultHttpxClient(trust_env=False),
+                ) as client,
+            ):
+                yield Server(port, http, client)
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
+@contextmanager
+def serve(model: ServedModel, **settings: Any) -> Iterator[Server]:
+    with run_app(create_app(ServerContext(model=model, **settings))) as server:
+        yield server
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def strict_json(data: bytes) -> Any:
+    def refuse(constant: str) -> None:
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(data.decode(), parse_constant=refuse)
+
+
+def parse_events(data: bytes) -> list[dict[str, Any]]:
+    *events, done, rest = data.split(b"\n\n")
+    assert (done, rest) == (b"data: [DONE]", b"")
+    assert all(event.startswith(b"data: ") for event in events)
+    return [strict_json(event.removeprefix(b"data: ")) for event in events]
+
+
+def streamed(chunks: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """Each choice's text and finish reason. A choice must end once, and then stay silent."""
+    texts: dict[int, str] = {}
+    endings: dict[int, str] = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        index = choice["index"]
+        assert index not in endings
+        text = choice["text"] if "text" in choice else choice["delta"]["content"]
+        texts[index] = texts.get(index, "") + text
+        if choice["finish_reason"]:
+            endings[index] = choice["finish_reason"]
+    return [(texts[index], endings[index]) for index in range(len(texts))]
+
+
+def whole(reply: dict[str, Any]) -> list[tuple[str, str]]:
+    choices = reply["choices"]
+    assert [choice["index"] for choice in choices] == list(range(len(choices)))
+    return [
+        (
+            choice["text"] if "text" in choice else choice["message"]["content"],
+            choice["finish_reason"],
+        )
+        for choice in choices
+    ]
+
+
+def refusal(response: httpx.Response, status: int = 400, param: str | None = None) -> str:
+    """Check the status and the error's shape, and return its message."""
+    assert response.status_code == status, response.text
+    body = strict_json(response.content)
+    error = body["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert body == {"error": error, "object": "error", **error}
+    assert (error["code"], error["param"]) == (status, param), error
+    assert len(error["message"]) < 2000
+    return error["message"]

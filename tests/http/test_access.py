@@ -1,0 +1,105 @@
+"""Keys, operator routes, and web pages from elsewhere."""
+
+import pytest
+
+from saltern.contracts.errors import InvalidOption
+from saltern.frontends.http import ServerContext
+from tests.http.serving import CHAT, NAME, refusal, serve
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny_served):
+    with serve(tiny_served, api_key="usér", admin_key="admin") as server:
+        yield server
+
+
+def bearer(key: str) -> dict[str, bytes]:
+    return {"Authorization": f"Bearer {key}".encode()}
+
+
+def test_every_route_but_health_needs_a_key(keyed):
+    paths = keyed.http.get("/openapi.json", headers=bearer("usér")).json()["paths"]
+    assert keyed.http.get("/health").status_code == 200
+    del paths["/health"]
+    for path, operations in paths.items():
+        for method in operations:
+            response = keyed.http.request(method, path.replace("{id}", NAME))
+            refusal(response, 401)
+            assert response.headers["www-authenticate"] == "Bearer"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        (bearer("usér"), 200),
+        (bearer("admin"), 200),
+        ({"Authorization": "bearer   admin"}, 200),
+        ({"x-api-key": "usér".encode()}, 200),
+        ({"x-api-key": "admin", **bearer("placeholder")}, 200),
+        (bearer("usé"), 401),
+        (bearer("usér2"), 401),
+        ({"Authorization": "Basic admin"}, 401),
+        ({"Authorization": "Bearer"}, 401),
+        ({"x-api-key": b"\xff\xfe"}, 401),
+    ],
+)
+def test_ways_to_send_a_key(keyed, headers, status):
+    assert keyed.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_key_is_checked_before_the_body_is_read(keyed):
+    with keyed.open(CHAT, b"{", "Content-Length: 1000") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 401"
+
+
+@pytest.mark.parametrize(
+    ("settings", "statuses"),  # with no key, a wrong one, the API key and the admin key
+    [
+        ({}, [200, 200, 200, 200]),
+        ({"host": "0.0.0.0"}, [403, 403, 403, 403]),
+        ({"api_key": "user"}, [401, 401, 403, 401]),
+        ({"admin_key": "admin"}, [401, 401, 401, 200]),
+        ({"api_key": "user", "admin_key": "admin", "host": "0.0.0.0"}, [401, 401, 403, 200]),
+    ],
+)
+def test_operator_routes(tiny_served, settings, statuses):
+    offers = [{}, bearer("wrong"), bearer("user"), bearer("admin")]
+    with serve(tiny_served, **settings) as server:  # always listens on loopback
+        assert [server.http.get("/server_info", headers=h).status_code for h in offers] == statuses
+        assert server.http.get("/v1/models").status_code == (401 if "api_key" in settings else 200)
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
+        ({"Origin": "https://example.test"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "example.test", "Origin": "http://example.test"}, 403),
+        ({"Host": "127.0.0.1.example.test"}, 403),
+        ({"Host": "[:"}, 403),
+        ({"X-Forwarded-For": "192.0.2.1"}, 403),
+    ],
+)
+def test_open_operator_routes_are_only_for_local_callers(server, headers, status):
+    assert server.http.get("/server_info", headers=headers).status_code == status
+
+
+def test_a_form_content_type_is_json_unless_from_a_foreign_page(server):
+    def post(**headers):
+        return server.http.post("/tokenize", content='{"prompt": "Hi"}', headers=headers)
+
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert post().status_code == post(**form).status_code == 200
+    assert "Content-Type" in refusal(post(**form, Origin="https://example.test"))
+    assert "Content-Type" in refusal(post(Origin="https://example.test"))
+    json = {"Content-Type": "application/json; charset=utf-8"}
+    assert post(**json, Origin="https://example.test").status_code == 200
+
+
+def test_keys_are_never_empty_or_printed(tiny_served):
+    with pytest.raises(InvalidOption, match="api_key"):
+        ServerContext(model=tiny_served, api_key="")
+    assert "hush-1" not in repr(ServerContext(model=tiny_served, admin_key="hush-1"))
