@@ -1,0 +1,155 @@
+"""Builds real engines on the tiny model, and gathers what they say."""
+
+import random
+import struct
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from saltern.backends.cpu.backend import CpuBackend
+from saltern.contracts.errors import EngineError
+from saltern.contracts.options import EngineOptions
+from saltern.contracts.progress import no_progress
+from saltern.contracts.request import Request, Sampling
+from saltern.engine.core import Engine
+from saltern.engine.memory import plan_memory
+
+EOS = 2
+
+
+def make_prompt(length, seed=0):
+    generator = random.Random(seed)
+    return tuple(generator.randrange(100, 40_000) for _ in range(length))
+
+
+def make_request(prompt, *, n=1, salt=None, max_tokens=8, **sampling):
+    sampling = {"ignore_eos": True, "logprobs": 2} | sampling
+    return Request(
+        id="the same for all",
+        prompt=make_prompt(prompt, seed=prompt) if isinstance(prompt, int) else tuple(prompt),
+        sampling=Sampling(max_tokens=max_tokens, **sampling),
+        n=n,
+        cache_salt=salt,
+    )
+
+
+def bits(scores):
+    return [
+        (s.token, s.rank, struct.pack("d", s.logprob), [(t, struct.pack("d", p)) for t, p in s.top])
+        for s in scores or ()
+    ]
+
+
+class Recorder:
+    """Passes every call to the real runner, holding the engine to its Capacity."""
+
+    def __init__(self, runner, capacity):
+        self.runner = runner
+        self.capacity = capacity
+        self.fingerprint = runner.fingerprint
+        self.sample, self.score, self.copy_block = runner.sample, runner.score, runner.copy_block
+        self.steps = []  # the (start, stop) of each slice
+        self.before_step = lambda: None
+        self.closed = 0
+
+    @property
+    def rows(self):
+        return sum(stop - start for step in self.steps for start, stop in step)
+
+    def forward(self, slices):
+        self.before_step()
+        capacity, size = self.capacity, self.capacity.block_size
+        assert 1 <= len(slices) <= capacity.max_slices
+        assert sum(s.stop - s.start for s in slices) <= capacity.max_rows
+        assert sum(s.wanted for s in slices) <= capacity.max_wanted
+        assert all(0 <= s.wanted <= s.stop - s.start > 0 for s in slices)
+        assert all(s.stop <= capacity.max_model_len for s in slices)
+        written = [b for s in slices for b in s.blocks[s.start // size : (s.stop - 1) // size + 1]]
+        assert len(set(written)) == len(written)
+        self.steps.append([(s.start, s.stop) for s in slices])
+        self.runner.forward(slices)
+
+    def close(self):
+        self.closed += 1
+        self.runner.close()
+
+
+@dataclass
+class Answer:
+    """All the deltas of one request."""
+
+    deltas: list = field(default_factory=list)
+    error: EngineError | None = None
+    last_step: int = 0
+
+    @property
+    def prompt(self):
+        assert all(delta.prompt is None for delta in self.deltas[1:])
+        return self.deltas[0].prompt
+
+    def of(self, choice):
+        return [delta for delta in self.deltas if delta.choice == choice]
+
+    def tokens(self, choice=0):
+        return [token for delta in self.of(choice) for token in delta.tokens]
+
+    def text(self, choice=0):
+        return b"".join(delta.text for delta in self.of(choice))
+
+    def ending(self, choice=0):
+        *earlier, last = self.of(choice)
+        assert all(delta.finish_reason is None for delta in earlier)
+        return last.finish_reason, last.stop_reason
+
+    def choice(self, choice):
+        """Everything about a choice that must not vary."""
+        scores = [entry for delta in self.of(choice) for entry in bits(delta.scores)]
+        return self.tokens(choice), self.text(choice), scores, self.ending(choice)
+
+    def exact(self):
+        choices = sorted({delta.choice for delta in self.deltas})
+        return bits(self.prompt.scores), [self.choice(choice) for choice in choices]
+
+
+class Rig:
+    def __init__(self, model, vocabulary, *, blocks=64, threads=1, block_size=16, **options):
+        backend = CpuBackend(model, threads=threads)
+        size_bytes = blocks * block_size * backend.footprint.kv_bytes_per_token
+        options = EngineOptions(kv_cache_size=size_bytes, block_size=block_size, **options)
+        plan = plan_memory(backend, options, max_positions=model.max_positions, usable_bytes=2**34)
+        self.runner = Recorder(backend.load(plan.capacity, no_progress), plan.capacity)
+        self.engine = Engine(
+            self.runner,
+            plan,
+            vocabulary=vocabulary,
+            eos_token_ids=frozenset({EOS}),
+            prefix_caching=options.enable_prefix_caching,
+        )
+        self.answers = defaultdict(Answer)
+
+    def add(self, request):
+        group = self.engine.prepare(request)
+        self.engine.add(group)
+        return group
+
+    def step(self, count=1):
+        for _ in range(count):
+            for group, item in self.engine.step():
+                answer = self.answers[group]
+                assert answer.error is None
+                answer.last_step = len(self.runner.steps)
+                if isinstance(item, EngineError):
+                    answer.error = item
+                else:
+                    answer.deltas.append(item)
+
+    def drain(self):
+        while not self.engine.idle:
+            assert len(self.runner.steps) < 20_000, "the engine is not making progress"
+            self.step()
+        load = self.engine.load()
+        assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
+
+    def run(self, *requests):
+        groups = [self.add(request) for request in requests]
+        self.drain()
+        return [self.answers[group] for group in groups]

@@ -1,0 +1,106 @@
+"""A request gives the same tokens and logprob bits whatever else the engine is doing."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from saltern.backends.cpu.library import available_tiers
+from tests.engine.rig import make_prompt, make_request
+
+CONTEXT = 128
+
+
+def random_request(pick):
+    stem = make_prompt(100, seed=pick.randrange(3))[: pick.choice([0, 16, 32, 47, 64, 90])]
+    prompt = stem + make_prompt(pick.choice([0, 1, 5, 16]), seed=pick.randrange(3)) or (7,)
+    max_tokens = min(pick.choice([0, 1, 6, 20, 40]), CONTEXT + 1 - len(prompt))
+    return make_request(
+        prompt,
+        n=pick.choice([1, 1, 1, 2, 5]),
+        salt=pick.choice([None, None, "a"]),
+        max_tokens=max_tokens,
+        min_tokens=pick.choice([0, max_tokens // 2]),
+        seed=pick.getrandbits(64),
+        temperature=pick.choice([0.0, 0.7, 1.0]),
+        top_k=pick.choice([0, 0, 5]),
+        top_p=pick.choice([1.0, 1.0, 1.0, 0.5]),
+        min_p=pick.choice([0.0, 0.2]),
+        presence_penalty=pick.choice([0.0, 1.0]),
+        frequency_penalty=pick.choice([0.0, -0.5]),
+        repetition_penalty=pick.choice([1.0, 1.3]),
+        logit_bias=pick.choice([(), ((2, 9.0), (300, 8.0))]),
+        ignore_eos=pick.random() < 0.5,
+        stop=pick.choice([(), ("ing ", "s t")]),
+        logprobs=pick.choice([0, 3]),
+        prompt_logprobs=pick.choice([None, None, None, 1]),
+    )
+
+
+def run_in_a_crowd(make_rig, alone, pick, count):
+    block_size = pick.choice([16, 16, 32, 64])
+    rig = make_rig(
+        block_size=block_size,
+        blocks=CONTEXT // block_size + pick.choice([0, 1, 4, 40]),
+        max_model_len=CONTEXT,
+        max_num_batched_tokens=pick.choice([1, 7, 33, 256]),
+        max_num_seqs=pick.choice([1, 3, 8, 64]),
+        enable_prefix_caching=pick.random() < 0.75,
+        threads=pick.choice([1, 2, 3]),
+    )
+    kept = []
+    for _ in range(count):
+        kept.append(rig.add(random_request(pick)))
+        rig.step(pick.choice([0, 0, 1, 3, 15]))
+        if pick.random() < 0.2:
+            rig.engine.abort(kept.pop(pick.randrange(len(kept))))
+    rig.drain()
+    for group in kept:
+        assert rig.answers[group].exact() == alone(group.request).exact()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_nothing_around_a_request_changes_its_bits(make_rig, alone, seed):
+    run_in_a_crowd(make_rig, alone, random.Random(seed), count=8)
+
+
+@pytest.mark.parametrize("tier", available_tiers())
+def test_each_tier_is_exact(make_rig, monkeypatch, tier):
+    monkeypatch.setenv("SALTERN_CPU_TIER", tier)
+    probe = make_request(45, n=2, seed=3, prompt_logprobs=1)
+    crowd = make_rig(blocks=5, max_num_batched_tokens=7, threads=2)
+
+    answers = crowd.run(make_request(2, max_tokens=20), make_request(17), probe)
+
+    assert answers[-1].exact() == make_rig().run(probe)[0].exact()
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_preemption_changes_nothing(make_rig, alone, caching):
+    requests = [make_request(20 + i, max_tokens=60, seed=i, prompt_logprobs=0) for i in range(3)]
+    rig = make_rig(blocks=8, enable_prefix_caching=caching)
+
+    answers = rig.run(*requests)
+
+    assert rig.runner.rows > sum(len(r.prompt) + 59 for r in requests)  # some were recomputed
+    assert [a.exact() for a in answers] == [alone(r).exact() for r in requests]
+
+
+def test_prompt_scores_survive_preemption_in_the_middle_of_the_prompt(make_rig, alone):
+    scored = make_request(96, prompt_logprobs=2)
+    rig = make_rig(blocks=8, max_num_batched_tokens=4, enable_prefix_caching=False)
+
+    _, answer = rig.run(make_request(10, max_tokens=40), scored)
+
+    assert sum(start == 0 for step in rig.runner.steps for start, _ in step) == 3
+    assert [score.token for score in answer.prompt.scores] == list(scored.prompt[1:])
+    assert answer.exact() == alone(scored).exact()
+
+
+def test_a_choice_does_not_depend_on_n(alone):
+    request = make_request(21, n=6, seed=7)
+
+    six, two = alone(request), alone(replace(request, n=2))
+
+    assert [two.choice(i) for i in range(2)] == [six.choice(i) for i in range(2)]
+    assert len({tuple(six.tokens(i)) for i in range(6)}) == 6
