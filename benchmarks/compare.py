@@ -58,16 +58,20 @@ def parse_arguments() -> argparse.Namespace:
 def take_turn(
     command: Sequence[str], workloads: Sequence[str]
 ) -> Iterator[tuple[str, Timing | BenchError]]:
+    """A failure is a result too: one setting that does not work must not end a long run."""
     if not workloads:
         return
-    with running(command) as server:
-        target = Target(url=server.url)
-        time_workload(target, WARM_UP)
-        for name in workloads:
-            try:
-                yield name, time_workload(target, WORKLOADS[name])
-            except BenchError as error:
-                yield name, error
+    try:
+        with running(command) as server:
+            target = Target(url=server.url)
+            time_workload(target, WARM_UP)
+            for name in workloads:
+                try:
+                    yield name, time_workload(target, WORKLOADS[name])
+                except BenchError as error:
+                    yield name, error
+    except BenchError as error:
+        yield from ((name, error) for name in workloads)
 
 
 def compare(arguments: argparse.Namespace) -> int:

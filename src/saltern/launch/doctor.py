@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from saltern import __version__
-from saltern.backends.cpu.library import available_tiers
+from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.formats.checkpoint import open_checkpoint
@@ -19,7 +19,7 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     """The machine comes first, so that it is shown even when the model is then refused."""
     _show("saltern", __version__)
     _show("CPU", cpu_name())
-    _show("CPU tiers", ", ".join(available_tiers()) + " (best last)")
+    _show("CPU tier", f"{choose_tier()} (this CPU runs {', '.join(available_tiers())})")
     _show("Threads", f"{options.threads or usable_cpus()} ({usable_cpus()} usable CPUs)")
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
@@ -38,9 +38,8 @@ def _show_plan(folder: Path, options: EngineOptions) -> None:
     tokenizer = Tokenizer(folder, vocab_size=model.vocab_size)
     template = load_chat_template(folder, tokenizer, None)
     _show("Chat template", "found" if template else "none; chat needs --chat-template")
-    backend, plan = plan_backend(model, options)
+    _, plan = plan_backend(model, options)
     capacity = plan.capacity
-    _show("CPU tier", backend.footprint.cpu_tier)
     _show("Context", f"{capacity.max_model_len} tokens, up to {plan.max_num_seqs} sequences")
     _show(
         "Memory plan",

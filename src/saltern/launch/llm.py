@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -85,7 +86,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue one prompt (text or token ids) or a list of them. Always returns a list."""
         self._check_open()
-        batch = _batch(prompts, "prompts", single=isinstance(prompts, str) or _holds(prompts, int))
+        single = isinstance(prompts, str) or _holds(prompts, Integral)
+        batch = _batch(prompts, "prompts", single=single)
         jobs = [
             self._completion_job(prompt, each, cache_salt, stream=False)
             for prompt, each in zip(batch, _spread(params, len(batch)), strict=True)
