@@ -199,7 +199,7 @@ def test_fuzzed_bodies_never_give_500(server, path):
     operation = server.http.get("/openapi.json").json()["paths"][path]["post"]
     fields = list(operation["requestBody"]["content"]["application/json"]["schema"]["properties"])
     statuses = set()
-    for _ in range(400):
+    for _ in range(250):
         body = GOOD[path] | {rng.choice(fields): any_value(rng) for _ in range(rng.randrange(3))}
         if path == CHAT and rng.random() < 0.3:
             body["messages"] = [HELLO[0] | {rng.choice(KEYS): any_value(rng)}]

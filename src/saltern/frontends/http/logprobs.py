@@ -45,22 +45,27 @@ class LogprobWriter:
 
     def shown_bytes(self, part: Part) -> list[bytes]:
         """What each token added to the text: nothing if it was skipped, or cut at a stop."""
-        pieces, special = self.vocabulary.pieces, self.vocabulary.special
-        skip = self.sampling.skip_special_tokens
-        shown = [b"" if skip and token in special else pieces[token] for token in part.tokens]
+        shown = self._unskipped(part.tokens)
         if part.choice.finish_reason != "stop" or not shown:
             return shown
         keep_stop = self.sampling.include_stop_str_in_output
         if not isinstance(part.choice.stop_reason, str):
             return shown if keep_stop else [*shown[:-1], b""]
-        # The match ends inside the last token, and held-back tokens arrive along with that one.
-        joined, stop = b"".join(shown), part.choice.stop_reason.encode()
-        start = joined.find(stop, max(0, len(joined) - len(shown[-1]) - len(stop) + 1))
-        room = start + len(stop) if keep_stop else start
+        # The match ends inside the last token, but may begin before this part.
+        text = b"".join(self._unskipped(part.choice.token_ids))
+        stop = part.choice.stop_reason.encode()
+        start = text.find(stop, max(0, len(text) - len(shown[-1]) - len(stop) + 1))
+        cut = start + len(stop) if keep_stop else start
+        room = sum(map(len, shown)) - (len(text) - cut)
         for position, piece in enumerate(shown):
             shown[position] = piece[: max(0, room)]
             room -= len(piece)
         return shown
+
+    def _unskipped(self, tokens: Sequence[int]) -> list[bytes]:
+        pieces, special = self.vocabulary.pieces, self.vocabulary.special
+        skip = self.sampling.skip_special_tokens
+        return [b"" if skip and token in special else pieces[token] for token in tokens]
 
     def _chat_entry(self, token: int, score: Logprob, data: bytes) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": score.logprob, "bytes": list(data)}
