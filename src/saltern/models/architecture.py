@@ -8,7 +8,7 @@ from saltern.models.config import Config
 from saltern.models.rope import read_rope
 
 MAX_LAYERS = 1024
-MAX_HEAD_DIM = 1024
+MAX_HEAD_DIM = 256
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
