@@ -1,0 +1,36 @@
+import pytest
+
+from saltern.backends.cpu.library import available_tiers
+from tests.backends.driving import VOCAB
+from tests.tiny import make_tiny
+
+# No size is a whole number of vectors, groups or strips, and the window cuts through spans.
+AWKWARD = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 300,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 72,
+    "max_position_embeddings": 2048,
+    "use_sliding_window": True,
+    "sliding_window": 300,
+    "max_window_layers": 1,
+    "attention_bias": True,
+}
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("awkward"), "qwen3", **AWKWARD)
+
+
+@pytest.fixture(scope="session")
+def awkward_f16(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("awkward-f16"), "qwen3", dtype="float16", **AWKWARD)
+
+
+@pytest.fixture(params=available_tiers())
+def tier(request, monkeypatch):
+    monkeypatch.setenv("SALTERN_CPU_TIER", request.param)
+    return request.param

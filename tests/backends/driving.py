@@ -1,0 +1,47 @@
+"""Drives a runner directly, without an engine."""
+
+import random
+from array import array
+from contextlib import closing
+
+import numpy as np
+
+from saltern.backends.cpu.backend import CpuBackend
+from saltern.backends.runner import Capacity, Score, Slice
+from saltern.contracts.progress import no_progress
+from saltern.formats.checkpoint import open_checkpoint
+from saltern.models.registry import build_model
+
+VOCAB = 301
+POOL_TOKENS = 6144
+
+
+def load(folder, *, threads=2, block_size=16, progress=no_progress):
+    backend = CpuBackend(build_model(open_checkpoint(folder)), threads=threads)
+    capacity = Capacity(
+        max_model_len=2048,
+        max_slices=64,
+        max_rows=1024,
+        max_wanted=64,
+        block_size=block_size,
+        blocks=POOL_TOKENS // block_size,
+    )
+    return closing(backend.load(capacity, progress))
+
+
+def random_tokens(count, seed):
+    """Token 0 is left out, for tests that give it a meaning."""
+    return array("i", random.Random(seed).choices(range(1, VOCAB), k=count))
+
+
+def logprobs(runner, row=0):
+    """The whole distribution of a row, by token id."""
+    (score,) = runner.score([Score(row, 0, VOCAB)])
+    return np.array([logprob for _, logprob in sorted(score.top)], np.float32)
+
+
+def run_alone(runner, tokens, *, chunk=1024, block_size=16):
+    blocks = array("i", range(POOL_TOKENS // block_size))
+    for start in range(0, len(tokens), chunk):
+        runner.forward([Slice(tokens, blocks, start, min(start + chunk, len(tokens)), 1)])
+    return logprobs(runner)
