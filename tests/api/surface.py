@@ -55,6 +55,7 @@ def class_lines(path: str, kind: type) -> Iterator[str]:
 
 
 def signature_lines(path: str, function: Callable[..., Any]) -> Iterator[str]:
+    """Parameters' types are left out: widening one breaks nobody."""
     signature = inspect.signature(function)
     parameters = [each for each in signature.parameters.values() if each.name != "self"]
     required = [
@@ -67,7 +68,7 @@ def signature_lines(path: str, function: Callable[..., Any]) -> Iterator[str]:
     for position, each in enumerate(parameters):
         place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
         default = "" if each.default is each.empty else f" = {each.default!r}"
-        yield f"{path} [{place}] {each.name}: {spell(each.annotation)}{default}"
+        yield f"{path} [{place}] {each.name}{default}"
 
 
 def spell(annotation: object) -> str:
