@@ -12,6 +12,7 @@ from tests.http.serving import (
     CHAT,
     COMPLETIONS,
     HELLO,
+    SLOTS,
     parse_events,
     refusal,
     serve,
@@ -31,12 +32,16 @@ class Watched:
     def __init__(self, engine):
         self.engine, self.health, self.load = engine, engine.health, engine.load
         self.deltas = []
+        self.open = self.most_open = 0
 
     async def generate(self, request):
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
         async with aclosing(self.engine.generate(request)) as deltas:
             async for delta in deltas:
                 self.deltas.append(delta)
                 yield delta
+        self.open -= 1
 
 
 @pytest.fixture
@@ -73,6 +78,19 @@ def test_leaving_during_prefill(watched, stream):
         wait_until(lambda: not server.is_idle())
     wait_until(server.is_idle)
     assert deltas == []
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_list_of_prompts_leaves_the_queue_open_to_others(tiny_served, stream):
+    engine = Watched(tiny_served.engine)
+    ask = {"prompt": [f"{i}:" for i in range(40)], "n": 2, "max_tokens": 0, "echo": True}
+    with serve(dataclasses.replace(tiny_served, engine=engine)) as server:
+        if stream:
+            choices = streamed(server.chunks(COMPLETIONS, **ask))
+        else:
+            choices = whole(server.reply(COMPLETIONS, **ask))
+    assert choices == [(f"{i // 2}:", "length") for i in range(80)]
+    assert engine.most_open == SLOTS + 1
 
 
 def test_leaving_in_the_middle_of_the_body(server):

@@ -1,5 +1,6 @@
 """Runs the jobs of one request and writes their reply, whole or as a stream."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -83,8 +84,26 @@ async def answer(
     if body.stream:
         stream = _Stream(model, dialect, head, body.stream_options or StreamOptions())
         return EventStream(stream.events())
-    results = await while_connected(request.receive, all_of(map(model.complete, dialect.jobs)))
+    results = await while_connected(request.receive, _complete_all(model, dialect.jobs))
     return await run_in_threadpool(_whole_reply, dialect, head, results)
+
+
+def _window(model: ServedModel, jobs: Sequence[Job]) -> asyncio.Semaphore:
+    """Lets into the engine enough of a request's prompts to fill its slots twice.
+
+    The engine's queue is first come, first served, so thousands at once would hold up everyone.
+    """
+    return asyncio.Semaphore(2 * model.info.max_num_seqs // jobs[0].request.n + 1)
+
+
+async def _complete_all(model: ServedModel, jobs: Sequence[Job]) -> list[RequestOutput]:
+    window = _window(model, jobs)
+
+    async def complete(job: Job) -> RequestOutput:
+        async with window:
+            return await model.complete(job)
+
+    return await all_of(map(complete, jobs))
 
 
 @dataclass(slots=True)
@@ -129,6 +148,7 @@ class _Stream:
         self._head = {**head, "usage": None} if options.include_usage else head
         self._options = options
         self._usage = _Usage()
+        self._window = _window(model, dialect.jobs)
 
     async def events(self) -> Events:
         sources = [self._chunks(number, job) for number, job in enumerate(self._dialect.jobs)]
@@ -141,7 +161,7 @@ class _Stream:
     async def _chunks(self, prompt_number: int, job: Job) -> Events:
         first_index = prompt_number * job.request.n
         started: set[int] = set()
-        async with aclosing(self._model.stream(job)) as updates:
+        async with self._window, aclosing(self._model.stream(job)) as updates:
             async for result, out in updates:
                 if not started:
                     self._usage.add_prompt(result)
@@ -160,7 +180,10 @@ class _Stream:
                     out.index not in started,
                 )
                 started.add(out.index)
-                yield self._chunk(self._dialect.choice(part))
+                if part.first and result.prompt_logprobs:  # every choice may repeat all of them
+                    yield self._chunk(await run_in_threadpool(self._dialect.choice, part))
+                else:
+                    yield self._chunk(self._dialect.choice(part))
 
     def _chunk(self, choice: dict[str, Any], **beside: Any) -> bytes:
         if self._options.continuous_usage_stats:
