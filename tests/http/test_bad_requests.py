@@ -116,6 +116,16 @@ def test_best_of_conflicts(server, fields):
     refusal(server.post(COMPLETIONS, prompt="Hi", **fields), 400, "best_of")
 
 
+def test_spaces_between_special_tokens_are_refused_where_they_would_show(server):
+    field = "spaces_between_special_tokens"
+    ask = GOOD[COMPLETIONS] | {"logit_bias": {"1": 100}, "skip_special_tokens": False}
+
+    refusal(server.post(COMPLETIONS, **ask | {field: True}), 400, field)
+    shown = server.reply(COMPLETIONS, **ask | {field: False})
+    skipped = server.reply(COMPLETIONS, **ask | {field: True, "skip_special_tokens": True})
+    assert whole(shown) + whole(skipped) == [("<|im_start|>" * 2, "length"), ("", "length")]
+
+
 @pytest.mark.parametrize("path", GOOD)
 def test_unknown_model(server, path):
     refusal(server.post(path, **GOOD[path], model="x" * 100_000), 404, "model")
@@ -135,6 +145,7 @@ def test_neutral_null_and_unknown_fields_change_nothing(server):
         "metadata": {"a": "b"},
         "store": True,
         "never_heard_of": [1],
+        "\ud83e": 1,
     }
     assert whole(server.reply(CHAT, **harmless | ask)) == whole(server.reply(CHAT, **ask))
 

@@ -102,6 +102,7 @@ class GenerationFields(Body):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
     prompt_logprobs: TopCount | None = None
     cache_salt: Annotated[str | None, Field(repr=False)] = None
     return_token_ids: bool = False
@@ -145,6 +146,12 @@ class GenerationFields(Body):
     def sampling_params(
         self, *, logprobs: int | None, prompt_logprobs: int | None
     ) -> SamplingParams:
+        if self.spaces_between_special_tokens and not self.skip_special_tokens:
+            raise InvalidRequest(
+                "spaces_between_special_tokens is not supported by this server: "
+                "the text holds only what the model wrote",
+                param="spaces_between_special_tokens",
+            )
         limit = self.max_completion_tokens
         return SamplingParams(
             n=self.n,
