@@ -1,5 +1,6 @@
 """Length boundaries, the model's own defaults, and the size and depth of a body."""
 
+import dataclasses
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 
 from saltern import LLM
 from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.text.tokenizer import Tokenizer
 from tests.http.serving import CHAT, COMPLETIONS, CONTEXT, HELLO, JSON, refusal, serve, whole
 
 
@@ -104,3 +106,15 @@ def test_too_many_containers(server):
 def test_most_tokens_to_detokenize(server):
     response = server.post("/detokenize", tokens=[9] * (2**20 + 1))
     assert str(2**20) in refusal(response, 400, "tokens")
+
+
+def test_the_limit_on_tokenizing_is_not_called_the_context(server):
+    message = refusal(server.post("/tokenize", prompt="1" * (2**20 + 1)), 400, "prompt")
+    assert message.endswith(f"{2**20 + 1} tokens do not fit the tokenizing limit of {2**20} tokens")
+
+
+def test_tokenizing_to_an_id_that_the_model_lacks(tiny_served, tiny_model):
+    narrow = dataclasses.replace(tiny_served, tokenizer=Tokenizer(tiny_model, vocab_size=300))
+    with serve(narrow) as server:
+        response = server.post("/tokenize", prompt="Hello", return_token_strs=True)
+    assert "0 to 299" in refusal(response, 400, "prompt")

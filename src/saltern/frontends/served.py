@@ -13,7 +13,7 @@ from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.frontends.collector import Collector
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.text.chat import ChatTemplate
-from saltern.text.tokenizer import Tokenizer
+from saltern.text.tokenizer import Tokenizer, TokenLimit
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,14 +44,14 @@ class ServedModel:
         max_tokens: int | None = None,
     ) -> list[int]:
         """Tokenize a prompt for the model, or with `max_tokens` any text up to that length."""
-        limit = self.info.max_model_len if max_tokens is None else max_tokens
+        limit = self._limit(max_tokens)
         if not isinstance(prompt, str):
             return self._checked_prompt(prompt, limit, "prompt")
         if not prompt and max_tokens is None:
             return []  # without an opening token, which would hide it from `prepare`
         self.tokenizer.refuse_far_too_long(prompt, limit, param="prompt")
         tokens = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        _check_length(len(tokens), limit, "prompt")
+        limit.check(len(tokens), param="prompt")
         return tokens
 
     def encode_chat(
@@ -72,7 +72,7 @@ class ServedModel:
                 "Send a plain prompt, or start with --chat-template.",
                 param="messages",
             )
-        limit = self.info.max_model_len if max_tokens is None else max_tokens
+        limit = self._limit(max_tokens)
         tokens = self.chat_template.encode(
             messages,
             limit=limit,
@@ -82,7 +82,7 @@ class ServedModel:
             allow_special_tokens=allow_special_tokens,
             chat_template_kwargs=chat_template_kwargs,
         )
-        _check_length(len(tokens), limit, "messages")
+        limit.check(len(tokens), param="messages")
         return tokens
 
     def prepare(
@@ -101,7 +101,7 @@ class ServedModel:
         `default_max_tokens` applies if neither the request nor the model sets a length. None means
         the rest of the context.
         """
-        tokens = self._checked_prompt(prompt, self.info.max_model_len, prompt_param)
+        tokens = self._checked_prompt(prompt, self._limit(None), prompt_param)
         if not tokens:
             raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
         _check_salt(cache_salt)
@@ -144,10 +144,15 @@ class ServedModel:
             collector.keep_best(job.n)
         return collector.output
 
-    def _checked_prompt(self, prompt: object, limit: int, param: str) -> list[int]:
+    def _limit(self, max_tokens: int | None) -> TokenLimit:
+        if max_tokens is None:
+            return TokenLimit(self.info.max_model_len)
+        return TokenLimit(max_tokens, "tokenizing limit")
+
+    def _checked_prompt(self, prompt: object, limit: TokenLimit, param: str) -> list[int]:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
             raise InvalidRequest(f"{param} must be a string or a list of token ids", param=param)
-        _check_length(len(prompt), limit, param)
+        limit.check(len(prompt), param=param)
         return check_token_ids(prompt, self.info.vocab_size, param=param)
 
     def _checked_room(self, prompt_length: int, params: SamplingParams) -> int:
@@ -162,15 +167,6 @@ class ServedModel:
                     param=name,
                 )
         return room
-
-
-def _check_length(count: int, limit: int, param: str) -> None:
-    if count > limit:
-        raise InvalidRequest(
-            f"{param} is too long: {count} tokens do not fit the maximum context length of "
-            f"{limit} tokens",
-            param=param,
-        )
 
 
 def _check_salt(salt: object) -> None:

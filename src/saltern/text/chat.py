@@ -21,7 +21,7 @@ from saltern.text.messages import (
 from saltern.text.pipeline import read_optional_json
 from saltern.text.quoting import new_mark
 from saltern.text.sandbox import new_environment
-from saltern.text.tokenizer import Tokenizer, far_too_long
+from saltern.text.tokenizer import Tokenizer, TokenLimit
 
 _RESERVED = frozenset(
     {
@@ -52,7 +52,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        limit: int,
+        limit: TokenLimit,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
@@ -104,14 +104,14 @@ class ChatTemplate:
                 raise InvalidRequest(f"{param} cannot set {name}", param=param)
         return kwargs
 
-    def _refuse_far_too_long(self, messages: object, extra: object, limit: int) -> None:
-        if isinstance(messages, list | tuple) and len(messages) > limit:
-            raise far_too_long(limit, f"{len(messages)} messages", param="messages")
+    def _refuse_far_too_long(self, messages: object, extra: object, limit: TokenLimit) -> None:
+        if isinstance(messages, list | tuple) and len(messages) > limit.tokens:
+            raise limit.refusal(f"{len(messages)} messages", param="messages")
         # The margin is for field names, and for fields that the template does not print.
-        most = limit * self._tokenizer.longest_token_bytes + (1 << 16)
+        most = limit.tokens * self._tokenizer.longest_token_bytes + (1 << 16)
         for param, value in (("messages", messages), ("chat_template_kwargs", extra)):
             if holds_more_than(value, most):
-                raise far_too_long(limit, f"over {most} characters", param=param)
+                raise limit.refusal(f"over {most} characters", param=param)
 
     def _arrange(self, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
         """Return the conversation in a form of which the template leaves no message out."""

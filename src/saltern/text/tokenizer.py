@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +13,22 @@ from saltern.text.pipeline import load_pipeline
 from saltern.text.quoting import Quoter
 
 _SAMPLE_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLimit:
+    """The most tokens that an input may become, and what a refusal calls that number."""
+
+    tokens: int
+    name: str = "maximum context length"  # clients look for these words
+
+    def check(self, count: int, *, param: str) -> None:
+        if count > self.tokens:
+            raise self.refusal(f"{count} tokens", param=param)
+
+    def refusal(self, size: str, *, param: str) -> InvalidRequest:
+        message = f"{param} is too long: {size} do not fit the {self.name} of {self.tokens} tokens"
+        return InvalidRequest(message, param=param)
 
 
 class Tokenizer:
@@ -65,26 +82,19 @@ class Tokenizer:
         body = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
         return [*sample.ids[: body[0]], *tokens, *sample.ids[body[-1] + 1 :]]
 
-    def refuse_far_too_long(self, text: str, limit: int, *, param: str) -> None:
+    def refuse_far_too_long(self, text: str, limit: TokenLimit, *, param: str) -> None:
         """Refuse a text that cannot be `limit` tokens or fewer, at a cost that `limit` bounds."""
-        if len(text) <= max(limit, _SAMPLE_CHARACTERS):
+        if len(text) <= max(limit.tokens, _SAMPLE_CHARACTERS):
             return
-        if len(text) > limit * self.longest_token_bytes:
-            raise far_too_long(limit, f"{len(text)} characters", param=param)
+        if len(text) > limit.tokens * self.longest_token_bytes:
+            raise limit.refusal(f"{len(text)} characters", param=param)
         count = 0
         for start in range(0, len(text), _SAMPLE_CHARACTERS):
             sample = text[start : start + _SAMPLE_CHARACTERS]
             count += len(self.encode(sample, add_special_tokens=False))
-            if count > 2 * limit:  # a cut changes only a few tokens, so doubling is ample slack
-                raise far_too_long(limit, f"{len(text)} characters", param=param)
+            if count > 2 * limit.tokens:  # ample slack, since a cut changes only a few tokens
+                raise limit.refusal(f"{len(text)} characters", param=param)
 
     @cached_property
     def _quoter(self) -> Quoter:
         return Quoter(self._pipeline)
-
-
-def far_too_long(limit: int, size: str, *, param: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"{param} is too long: {size} do not fit the maximum context length of {limit} tokens",
-        param=param,
-    )

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.sampling import check_token_ids
 from saltern.frontends.http.access import require_api_key
 from saltern.frontends.http.body import Body, Items, documented, read_body
 from saltern.frontends.http.context import ServerContext
@@ -57,6 +58,8 @@ def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
     else:
         raise InvalidRequest("give exactly one of prompt and messages", param="prompt")
     pieces = model.tokenizer.vocabulary.pieces
+    # A tokenizer may have ids that its model has no row for. Generating refuses them too.
+    check_token_ids(tokens, len(pieces), param="messages" if body.prompt is None else "prompt")
     names = [token_name(pieces[token]) for token in tokens] if body.return_token_strs else None
     return json_response(
         {
