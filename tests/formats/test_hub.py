@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 from huggingface_hub import constants
 
+from saltern import LLM
 from saltern.contracts.errors import ModelError
 from saltern.formats.hub import find_model
 from tests.formats.mock_hub import MODEL, MockHub
@@ -79,6 +80,14 @@ def test_weights_wait_until_they_are_asked_for(hub):
     assert contents(find_model(MODEL, weights=False)) == SMALL
     assert contents(find_model(MODEL)) == SMALL | SINGLE
     assert sorted(hub.downloads) == sorted(SMALL | SINGLE)
+
+
+def test_a_start_shows_the_small_files_arriving_and_checks_them_first(hub, capsys):
+    hub.publish(SMALL | SINGLE | {"config.json": b'{"model_type": "gpt2"}'})
+    with pytest.raises(ModelError, match="not supported"):
+        LLM(MODEL)
+    assert "Downloading tokenizer: 100%" in capsys.readouterr().err
+    assert sorted(hub.downloads) == sorted(SMALL)
 
 
 def test_a_cached_model_needs_neither_the_network_nor_the_hub_client(hub):

@@ -8,7 +8,7 @@ from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.launch.progress import format_size
+from saltern.launch.progress import format_size, show_progress
 from saltern.launch.wiring import find_supported, plan_backend
 from saltern.models.registry import build_model
 from saltern.text.chat import load_chat_template
@@ -24,7 +24,7 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
 
-    folder = find_supported(name, model_options.revision)
+    folder = find_supported(name, model_options.revision, show_progress)
     _show("Model", f"{name}: the architecture is supported")
     if folder == Path(name).absolute() or any(folder.glob("*.safetensors")):
         _show_plan(folder, options)

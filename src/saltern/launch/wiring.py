@@ -35,9 +35,9 @@ class LoadedModel:
     checkpoint: Checkpoint
 
 
-def find_supported(name: str, revision: str | None) -> Path:
+def find_supported(name: str, revision: str | None, progress: Progress) -> Path:
     """Find a model's folder and check its architecture, without downloading any weights."""
-    folder = find_model(name, revision=revision, weights=False)
+    folder = find_model(name, revision=revision, weights=False, progress=progress)
     check_supported(read_json(folder / "config.json"))
     return folder
 
@@ -54,7 +54,7 @@ def load_model(
     name: str, model_options: ModelOptions, engine_options: EngineOptions, progress: Progress
 ) -> LoadedModel:
     """Start an engine. Packing the weights is slow, so every check comes before it."""
-    find_supported(name, model_options.revision)
+    find_supported(name, model_options.revision, progress)
     folder = find_model(name, revision=model_options.revision, progress=progress)
     checkpoint = open_checkpoint(folder)
     model = build_model(checkpoint)
