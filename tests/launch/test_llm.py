@@ -15,7 +15,8 @@ from contextlib import aclosing
 
 import pytest
 
-from saltern import LLM, EngineError, InvalidOption, InvalidRequest, SamplingParams
+from saltern import LLM, EngineError, InvalidOption, InvalidRequest, ModelError, SamplingParams
+from tests.tiny import make_tiny
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 LONG = SamplingParams(n=128, max_tokens=500, ignore_eos=True)
@@ -251,3 +252,8 @@ def test_the_end_tokens_of_checkpoint_and_tokenizer_both_stop(tiny_model, tmp_pa
         results = llm.generate(["One"] * 3, forced)
 
     assert [each.outputs[0].finish_reason for each in results] == ["stop", "stop", "length"]
+
+
+def test_a_head_too_wide_for_the_kernels_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"head_dim is 258.*at most 256"):
+        LLM(make_tiny(tmp_path, head_dim=258))

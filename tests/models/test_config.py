@@ -63,6 +63,7 @@ def test_rope_frequencies_match_transformers(values):
         ({"num_key_value_heads": 5}, "num_key_value_heads.*divisor"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers.*1,024"),
         ({"head_dim": 63}, "head_dim.*even"),
+        ({"head_dim": 2**30}, "head_dim.*65,536"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -7,8 +7,9 @@ from saltern.backends.ops import Rope
 from saltern.models.config import Config
 from saltern.models.rope import read_rope
 
+# Tables are built from these before the weights can confirm them, so absurd values stop here.
 MAX_LAYERS = 1024
-MAX_HEAD_DIM = 256
+MAX_WIDTH = 2**16
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -38,15 +39,17 @@ def read_architecture(config: Config) -> Architecture:
         | {"hidden_act": "silu", "rms_norm_eps": 1e-6}
     )
     config.choice("hidden_act", ("silu", "swish"))  # two names for one function
-    hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    hidden = config.integer("hidden_size", most=MAX_WIDTH)
+    heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads") if config.has("num_key_value_heads") else heads
     if heads % kv_heads:
         raise config.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    head_dim = config.integer("head_dim") if config.has("head_dim") else hidden // heads
-    if head_dim % 2 or not 2 <= head_dim <= MAX_HEAD_DIM:
+    head_dim = hidden // heads
+    if config.has("head_dim"):
+        head_dim = config.integer("head_dim", most=MAX_WIDTH)
+    if head_dim % 2 or not head_dim:
         raise Config({"head_dim": head_dim}).refuse(
-            "head_dim",
-            f"even and from 2 to {MAX_HEAD_DIM:,} (by default hidden_size / num_attention_heads)",
+            "head_dim", "even and positive (by default hidden_size / num_attention_heads)"
         )
     return Architecture(
         vocab_size=config.integer("vocab_size"),
