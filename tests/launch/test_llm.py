@@ -217,9 +217,12 @@ def test_a_program_that_never_shuts_down_still_exits_and_stays_light(tiny_model)
     assert (result.returncode, result.stdout, result.stderr) == (0, "set()\n", "")
 
 
-@pytest.mark.parametrize("keyword", ["tensor_parallel_size", "api_key"])
-def test_a_keyword_that_would_do_nothing_is_refused(tiny_model, keyword):
-    with pytest.raises(InvalidOption, match=f"no option {keyword}"):
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [("tensor_parallel_size", "options are"), ("api_key", "ServerContext"), ("port", "serve")],
+)
+def test_a_keyword_that_would_do_nothing_is_refused(tiny_model, keyword, advice):
+    with pytest.raises(InvalidOption, match=f"{keyword}.*{advice}"):
         LLM(tiny_model, **{keyword: "1"})
 
 

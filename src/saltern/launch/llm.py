@@ -13,7 +13,7 @@ from typing import Any, Self
 from saltern.contracts.client import EngineClient
 from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
-from saltern.contracts.options import DEFAULT_MODEL, EngineOptions, ModelOptions
+from saltern.contracts.options import DEFAULT_MODEL, EngineOptions, ModelOptions, ServerOptions
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
@@ -36,11 +36,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        known = [each.name for each in ModelOptions.describe() + EngineOptions.describe()]
-        if unknown := sorted(options.keys() - known):
-            raise InvalidOption(
-                f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
-            )
+        _check_names(options)
         self._loaded = load_model(
             os.fspath(model), ModelOptions.pick(options), EngineOptions.pick(options), show_progress
         )
@@ -157,6 +153,21 @@ class LLM:
             cache_salt=cache_salt,
             stream=stream,
             default_max_tokens=_COMPLETION_TOKENS,
+        )
+
+
+def _check_names(options: Mapping[str, object]) -> None:
+    # Accepting a key that guards nothing would be worse than refusing it.
+    if network := [each.name for each in ServerOptions.describe() if each.name in options]:
+        raise InvalidOption(
+            f"LLM opens no socket, so {', '.join(network)} would do nothing. Use `saltern serve`, "
+            "or run saltern.frontends.http.create_app(ServerContext(model=llm.served, "
+            "api_key=..., admin_key=...)) in your own web server."
+        )
+    known = [each.name for each in ModelOptions.describe() + EngineOptions.describe()]
+    if unknown := sorted(options.keys() - known):
+        raise InvalidOption(
+            f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
         )
 
 
