@@ -260,3 +260,22 @@ def test_the_end_tokens_of_checkpoint_and_tokenizer_both_stop(tiny_model, tmp_pa
 def test_a_head_too_wide_for_the_kernels_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"head_dim is 258.*at most 256"):
         LLM(make_tiny(tmp_path, head_dim=258))
+
+
+def test_a_forked_child_gets_an_error_instead_of_waiting_for_ever(tiny_model):
+    program = """
+import os, signal, sys, saltern
+llm = saltern.LLM(sys.argv[1], threads=1)
+if os.fork() == 0:
+    signal.alarm(30)
+    try:
+        llm.generate("One")
+    except saltern.EngineError as error:
+        print(error)
+else:
+    print(os.wait()[1], llm.generate("One")[0].finished)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, tiny_model], text=True)
+
+    assert "forked from" in output
+    assert output.endswith("0 True\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
@@ -35,6 +36,7 @@ class LocalEngine:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._pid = os.getpid()
         # Calls for the engine's thread. A SimpleQueue, since the garbage collector may close a
         # generator at any moment, and its `put` is reentrant.
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -45,6 +47,8 @@ class LocalEngine:
         self._thread.start()
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if reason := self._why_stopped():
+            raise EngineError(reason)
         group = self._engine.prepare(request)
         reader = _Reader(group, asyncio.get_running_loop(), asyncio.Queue())
         with self._lock:
@@ -65,7 +69,8 @@ class LocalEngine:
                 self._inbox.put(partial(self._abort, group))
 
     async def health(self) -> Health:
-        return Health(self._stopped is None, self._stopped or "")
+        reason = self._why_stopped()
+        return Health(reason is None, reason or "")
 
     async def load(self) -> Load:
         submitted = len(self._readers)  # some may not have reached the engine yet
@@ -77,6 +82,11 @@ class LocalEngine:
         self._stop("The engine has been shut down.")
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _why_stopped(self) -> str | None:
+        if os.getpid() != self._pid:  # threads do not survive a fork
+            return "The engine runs in the process that this one was forked from. Load it here."
+        return self._stopped
 
     def _stop(self, reason: str) -> None:
         with self._lock:
