@@ -60,7 +60,7 @@ def test_flags_reach_the_server_and_keys_stay_hidden(tiny_model, tmp_path):
     assert (info.json()["block_size"], info.json()["cpu_tier"]) == (32, "scalar")
     assert server.url.endswith(f":{options['port']}")
     assert "hush" not in info.text + server.log
-    for fact in ("100%", "CPU tier scalar", "threads 1", "KV cache up to 2.0 MiB"):
+    for fact in ("100%", "CPU tier scalar", "threads 1", "KV cache up to 2.00 MiB"):
         assert fact in server.log
 
 
@@ -141,7 +141,7 @@ def test_doctor_shows_the_machine_and_the_plan_without_packing(tiny_model, tmp_p
     result = saltern("doctor", tiny_model, "--kv-cache-size", "2MiB", env=environment)
 
     assert result.returncode == 0, result.stderr
-    for fact in ("scalar", "Threads", "GPU", "is supported", "KV cache up to 2.0 MiB"):
+    for fact in ("scalar", "Threads", "GPU", "is supported", "KV cache up to 2.00 MiB"):
         assert fact in result.stdout
     assert list(tmp_path.iterdir()) == []
 

@@ -46,6 +46,15 @@ class Size:
         return size_bytes
 
 
+def format_size(size_bytes: int) -> str:
+    """About three digits, in a unit that `Size` reads."""
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= unit_bytes:
+            number = size_bytes / unit_bytes
+            return f"{number:.{2 if number < 10 else 1 if number < 100 else 0}f} {unit}"
+    return f"{size_bytes} B"
+
+
 @dataclass(frozen=True, slots=True)
 class Text:
     def check(self, value: object) -> str:

@@ -16,6 +16,9 @@ from saltern.contracts.limits import (
 )
 from saltern.contracts.request import Sampling
 
+PLAIN_PROMPT_MAX_TOKENS = 16
+"""OpenAI's default length for a completion. A chat may fill the context."""
+
 _INT64_MAX = 2**63 - 1
 _INTEGERS = {
     "n": (1, MAX_CHOICES),

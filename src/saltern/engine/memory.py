@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions
+from saltern.contracts.options import EngineOptions, format_size
 from saltern.engine.blocks import blocks_for
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def plan_memory(
             "Set --kv-cache-size or --max-model-len to change that.",
             length,
             capacity.max_model_len,
-            _size(plan.kv_cache_bytes),
+            format_size(plan.kv_cache_bytes),
         )
     return plan
 
@@ -74,8 +74,9 @@ def _given_pool(backend: Backend, options: EngineOptions, length: int, size_byte
         needed_bytes = blocks_for(least, options.block_size) * block_bytes
         remedy = ", or lower --max-model-len" if options.max_model_len else ""
         raise InvalidOption(
-            f"A KV cache of {_size(size_bytes)} holds {tokens} tokens, but one context of {least} "
-            f"needs {_size(needed_bytes)}. Raise --kv-cache-size to {needed_bytes}{remedy}."
+            f"A KV cache of {format_size(size_bytes)} holds {tokens} tokens, "
+            f"but one context of {least} needs {format_size(needed_bytes)}. "
+            f"Raise --kv-cache-size to {needed_bytes}{remedy}."
         )
     return _capacity(options, min(length, tokens), blocks)
 
@@ -120,18 +121,12 @@ def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
     else:
         remedy = "Lower --max-model-len"
     raise InvalidOption(
-        f"The model needs {_size(needed_bytes)} of memory ({_size(plan.weight_bytes)} of weights, "
-        f"{_size(plan.scratch_bytes)} of scratch and {_size(plan.kv_cache_bytes)} of KV cache), "
-        f"but there is only {_size(plan.usable_bytes)}. {remedy}, or allow more memory."
+        f"The model needs {format_size(needed_bytes)} of memory "
+        f"({format_size(plan.weight_bytes)} of weights, {format_size(plan.scratch_bytes)} of scratch "
+        f"and {format_size(plan.kv_cache_bytes)} of KV cache), "
+        f"but there is only {format_size(plan.usable_bytes)}. {remedy}, or allow more memory."
     )
 
 
 def _block_bytes(backend: Backend, options: EngineOptions) -> int:
     return backend.footprint.kv_bytes_per_token * options.block_size
-
-
-def _size(size_bytes: int) -> str:
-    for unit, unit_bytes in (("GiB", 1024**3), ("MiB", 1024**2), ("KiB", 1024)):
-        if size_bytes >= unit_bytes:
-            return f"{size_bytes / unit_bytes:.2f} {unit}"
-    return f"{size_bytes} bytes"

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.json_file import read_json
+from saltern.formats.json_file import read_json, read_optional_json
 from saltern.formats.safetensors import read_tensors
 from saltern.formats.tensor import ITEM_BYTES, Tensor
 
@@ -54,7 +54,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     config = read_json(folder / CONFIG)
     refuse_quantized(config)
     generation_path = folder / GENERATION_CONFIG
-    generation_config = read_json(generation_path) if generation_path.exists() else {}
+    generation_config = read_optional_json(generation_path)
     return Checkpoint(
         folder=folder,
         config=config,

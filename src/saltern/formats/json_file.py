@@ -45,6 +45,10 @@ def read_json(path: Path) -> dict[str, Any]:
         return parse_object(file.read(), source=str(path))
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def parse_object(data: bytes, *, source: str) -> dict[str, Any]:
     try:
         value = json.loads(data)  # given bytes, it detects the encoding and skips a BOM

@@ -28,9 +28,8 @@ _INTERRUPTED = 130  # what a shell reports for SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Idle pools would take cores from the kernels. Both libraries read these once, on import.
+    # numpy starts this pool on import, and it would take cores from the kernels.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("saltern").setLevel(logging.INFO)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from saltern import __version__
 from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
-from saltern.contracts.options import EngineOptions, ModelOptions
+from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.launch.progress import format_size, show_progress
+from saltern.launch.progress import show_progress
 from saltern.launch.wiring import find_supported, plan_backend
 from saltern.models.registry import build_model
 from saltern.text.chat import load_chat_template

@@ -14,7 +14,7 @@ from saltern.contracts.client import EngineClient
 from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.options import DEFAULT_MODEL, EngineOptions, ModelOptions, ServerOptions
-from saltern.contracts.sampling import SamplingParams
+from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.launch.blocking import run_all
@@ -25,8 +25,6 @@ from saltern.launch.wiring import load_model
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-_COMPLETION_TOKENS = 16  # OpenAI's default for a raw prompt; a chat may fill the context
 
 
 class LLM:
@@ -152,7 +150,7 @@ class LLM:
             request_id=_new_id(),
             cache_salt=cache_salt,
             stream=stream,
-            default_max_tokens=_COMPLETION_TOKENS,
+            default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
         )
 
 

@@ -4,16 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from saltern.contracts.options import format_size
 from saltern.contracts.progress import Advance
 
 _LINES_PER_TASK = 4
-
-
-def format_size(size_bytes: int) -> str:
-    mebibytes = size_bytes / 2**20
-    if mebibytes >= 1024:
-        return f"{mebibytes / 1024:.1f} GiB"
-    return f"{mebibytes:.0f} MiB" if mebibytes >= 10 else f"{mebibytes:.1f} MiB"
 
 
 def show_progress(label: str, total_bytes: int) -> AbstractContextManager[Advance]:

@@ -13,10 +13,10 @@ import uvicorn
 
 from saltern import __version__
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions, ModelOptions, ServerOptions
+from saltern.contracts.options import EngineOptions, ModelOptions, ServerOptions, format_size
 from saltern.frontends.http import ServerContext, create_app
 from saltern.frontends.served import ServedModel
-from saltern.launch.progress import format_size, show_progress
+from saltern.launch.progress import show_progress
 from saltern.launch.wiring import load_model
 
 _BACKLOG = 2048

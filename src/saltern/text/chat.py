@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
 from saltern.contracts.sampling import well_formed
+from saltern.formats.json_file import read_optional_json
 from saltern.text.messages import (
     Message,
     holds_more_than,
@@ -18,7 +19,6 @@ from saltern.text.messages import (
     merge_instructions,
     read_messages,
 )
-from saltern.text.pipeline import read_optional_json
 from saltern.text.quoting import new_mark
 from saltern.text.sandbox import new_environment
 from saltern.text.tokenizer import Tokenizer, TokenLimit

@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.json_file import read_json
+from saltern.formats.json_file import read_json, read_optional_json
 
 _TOKEN_NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -50,10 +50,6 @@ def load_pipeline(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
             "Download it again."
         ) from None
     return pipeline, named
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _read_pipeline(folder: Path) -> tokenizers.Tokenizer:

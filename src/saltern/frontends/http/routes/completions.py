@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
-from saltern.contracts.sampling import well_formed
+from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, well_formed
 from saltern.frontends.http.access import require_api_key
 from saltern.frontends.http.body import Items, Unsupported, described, documented, read_body
 from saltern.frontends.http.context import ServerContext
@@ -17,8 +17,6 @@ from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_lo
 from saltern.frontends.http.router import group_router
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import ServedModel
-
-DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionBody(GenerationFields):
@@ -74,7 +72,7 @@ class _Completions:
                 request_id=f"{reply_id}-{number}",
                 cache_salt=body.cache_salt,
                 stream=body.stream,
-                default_max_tokens=DEFAULT_MAX_TOKENS,
+                default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
             )
             for number, prompt in enumerate(prompts)
         ]
