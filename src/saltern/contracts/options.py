@@ -189,7 +189,7 @@ class EngineOptions(Options):
         None,
         Count(1, 1024),
         "Compute",
-        "compute threads (default: as many as the affinity mask and CPU quota allow)",
+        "compute threads (default: one per physical core, within the affinity mask and CPU quota)",
     )
     max_model_len: int | None = _option(
         None, Count(), "Capacity", "the longest context, in tokens (default: the model's own)"

@@ -20,7 +20,7 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     _show("saltern", __version__)
     _show("CPU", cpu_name())
     _show("CPU tier", f"{choose_tier()} (this CPU runs {', '.join(available_tiers())})")
-    _show("Threads", f"{options.threads or usable_cpus()} ({usable_cpus()} usable CPUs)")
+    _show("Threads", f"{options.threads or usable_cpus()} ({usable_cpus()} usable cores)")
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
 
