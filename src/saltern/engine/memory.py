@@ -122,7 +122,8 @@ def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
         remedy = "Lower --max-model-len"
     raise InvalidOption(
         f"The model needs {format_size(needed_bytes)} of memory "
-        f"({format_size(plan.weight_bytes)} of weights, {format_size(plan.scratch_bytes)} of scratch "
+        f"({format_size(plan.weight_bytes)} of weights, "
+        f"{format_size(plan.scratch_bytes)} of scratch "
         f"and {format_size(plan.kv_cache_bytes)} of KV cache), "
         f"but there is only {format_size(plan.usable_bytes)}. {remedy}, or allow more memory."
     )
