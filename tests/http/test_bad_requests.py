@@ -116,6 +116,13 @@ def test_best_of_conflicts(server, fields):
     refusal(server.post(COMPLETIONS, prompt="Hi", **fields), 400, "best_of")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_min_tokens_when_every_token_stops(server, stream):
+    ask = {"prompt": "Hi", "stop_token_ids": list(range(VOCAB_SIZE))}
+    refusal(server.post(COMPLETIONS, **ask, min_tokens=1, stream=stream), 400, "stop_token_ids")
+    assert whole(server.reply(COMPLETIONS, **ask)) == [("", "stop")]
+
+
 def test_spaces_between_special_tokens_are_refused_where_they_would_show(server):
     field = "spaces_between_special_tokens"
     ask = GOOD[COMPLETIONS] | {"logit_bias": {"1": 100}, "skip_special_tokens": False}

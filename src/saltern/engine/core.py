@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
 from saltern.contracts.client import Load
-from saltern.contracts.errors import EngineError
+from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request
@@ -66,6 +66,9 @@ class Engine:
             self._last_rules = rules = Rules(
                 request.sampling, self._vocabulary, self._eos_token_ids
             )
+        if rules.every_token_ends and request.sampling.min_tokens:
+            message = "stop_token_ids leaves no token with which to reach min_tokens."
+            raise InvalidRequest(message, param="stop_token_ids")
         return Group(request, rules)
 
     def add(self, group: Group) -> None:

@@ -23,6 +23,7 @@ class Rules:
         bans = dict.fromkeys((*eos_token_ids, *sampling.stop_token_ids), -math.inf)
         self.bias = _bias(values)
         self.early_bias = _bias(values | bans)  # in force until min_tokens
+        self.every_token_ends = len(bans) == len(vocabulary.pieces)
 
     def serve(self, sampling: Sampling) -> bool:
         """Tell whether these settings would build the same tables. Quick for the same tuples."""
