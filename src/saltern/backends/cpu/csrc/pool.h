@@ -5,6 +5,6 @@
 // Does items `begin` up to `end`. `thread` numbers the caller, for its share of scratch memory.
 typedef void task_fn(const void *context, int begin, int end, int thread);
 
-// Runs `task` over `count` items, at most `grain` at a time, and returns when all are done.
-// The calling thread works too, as thread 0.
+// Runs `task` over `count` items and returns when all are done. The calling thread works too, as
+// thread 0. `grain` is how many items to take at a time: a hint, which a task must not rely on.
 void parallel_for(struct pool *pool, task_fn *task, const void *context, int count, int grain);

@@ -46,23 +46,25 @@ struct tile {
   size_t ahead_step;
 };
 
-INLINE void fetch_ahead(uintptr_t *ahead, size_t step, size_t panel_stride) {
-  UNROLL for (int p = 0; p < STRIP_PANELS; p++)
-    __builtin_prefetch((const void *)(*ahead + p * panel_stride), 0, 2);
-  *ahead += step;
+// Keeps pace with one turn of a tile. A tile as wide as the strip and one row high reads four
+// streams without pause, which the hardware follows better by itself.
+INLINE void fetch_ahead(int rows, int panels, uintptr_t *ahead, size_t step, size_t panel_stride) {
+  if (rows == 1 && panels == STRIP_PANELS) return;
+  UNROLL for (int i = 0; i < panels; i++, *ahead += step)
+    UNROLL for (int p = 0; p < STRIP_PANELS; p++)
+      __builtin_prefetch((const void *)(*ahead + p * panel_stride), 0, 3);
 }
 
 INLINE void fixed_tile(int rows, int panels, struct tile *tile) {
   vi sums[TILE_ROWS][MAX_TILE_PANELS];
   const char *columns[MAX_TILE_PANELS];
   const int16_t *operand = tile->operand;
-  const size_t stride = tile->panel_stride, step = tile->ahead_step * panels;
+  const size_t stride = tile->panel_stride, step = tile->ahead_step;
   uintptr_t ahead = tile->ahead;
   EACH_CELL(rows, panels) sums[r][p] = vi_zero();
   UNROLL for (int p = 0; p < panels; p++) columns[p] = tile->weights + p * stride;
   for (int turns = tile->pairs / PAIRS_PER_TURN; turns; turns--) {
-    // A tile as wide as the strip reads four streams, which the hardware follows by itself.
-    if (panels < STRIP_PANELS || rows > 1) fetch_ahead(&ahead, step, stride);
+    fetch_ahead(rows, panels, &ahead, step, stride);
     UNROLL for (int pair = 0; pair < PAIRS_PER_TURN; pair++)
       dot_pair(rows, panels, sums, operand, GROUP, columns, pair);
     operand += 2 * PAIRS_PER_TURN;
@@ -80,11 +82,11 @@ INLINE void fixed_tile(int rows, int panels, struct tile *tile) {
 #ifdef TIER_BF16
 INLINE void bf16_tile(int rows, int panels, struct tile *tile) {
   vf sums[TILE_ROWS][MAX_TILE_PANELS];
-  const size_t stride = tile->panel_stride, step = tile->ahead_step * panels;
+  const size_t stride = tile->panel_stride, step = tile->ahead_step;
   uintptr_t ahead = tile->ahead;
   EACH_CELL(rows, panels) sums[r][p] = vf_load(tile->sums + r * STRIP_COLUMNS + p * LANES);
   for (size_t turn = 0; turn < (size_t)tile->pairs; turn += PAIRS_PER_TURN) {
-    if (panels < STRIP_PANELS || rows > 1) fetch_ahead(&ahead, step, stride);
+    fetch_ahead(rows, panels, &ahead, step, stride);
     UNROLL for (size_t pair = turn; pair < turn + PAIRS_PER_TURN; pair++)
       EACH_CELL(rows, panels)
         sums[r][p] = vf_dot2_bf16(sums[r][p], tile->operand + r * GROUP + 2 * pair,

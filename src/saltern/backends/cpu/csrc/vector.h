@@ -9,8 +9,13 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(EMULATE_AVX512) && defined(TIER_AVX512)  // unrolled, it takes far too long to compile
+#define INLINE static __attribute__((noinline, unused))
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum { LANES = 16, VECTOR_BYTES = 64, MAX_TILE_PANELS = 4 };
 
