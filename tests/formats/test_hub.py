@@ -15,6 +15,7 @@ from saltern import LLM
 from saltern.contracts.errors import ModelError
 from saltern.formats.hub import find_model
 from tests.formats.mock_hub import MODEL, MockHub
+from tests.formats.samples.make import SAMPLES_FOLDER
 
 SMALL = {
     "config.json": b'{"model_type": "llama"}',
@@ -184,6 +185,32 @@ def test_an_unusable_repository_is_refused_before_any_weight_is_fetched(hub, fil
     assert all(name.endswith((".json", ".jinja")) for name in hub.downloads)
 
 
+def test_a_gguf_file_comes_alone_and_then_starts_without_the_hub(hub):
+    sample = (SAMPLES_FOLDER / "llama-floats.gguf").read_bytes()
+    hub.publish({"tiny-F16.gguf": sample, "tiny-Q8_0.gguf": b"other"})
+    assert not find_model(f"{MODEL}/tiny-F16.gguf", weights=False).exists()
+    LLM(f"{MODEL}/tiny-F16.gguf").shutdown()
+    assert hub.downloads == ["tiny-F16.gguf"]
+    requests = hub.requests
+    assert find_model(f"{MODEL}/tiny-F16.gguf").read_bytes() == sample
+    assert hub.requests == requests
+
+
+def test_any_part_of_a_gguf_model_brings_the_others(hub):
+    parts = {f"Q8_0/tiny-0000{number}-of-00002.gguf": b"%d" % number for number in (1, 2)}
+    hub.publish(parts)
+    path = find_model(f"{MODEL}/Q8_0/tiny-00002-of-00002.gguf")
+    assert sorted(contents(path.parent).values()) == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("model", [MODEL, f"{MODEL}/typo.gguf"])
+def test_a_repository_of_gguf_files_lists_them(hub, model):
+    hub.publish(dict.fromkeys(["a.gguf", "b-00001-of-00002.gguf", "b-00002-of-00002.gguf"], b"x"))
+    with pytest.raises(ModelError, match=rf"a.gguf, b-00001-of-00002.gguf\. .* {MODEL}/a.gguf"):
+        find_model(model)
+    assert not hub.downloads
+
+
 def test_a_folder_is_used_as_it_is(hub, tmp_path, monkeypatch):
     (tmp_path / MODEL).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
@@ -202,7 +229,11 @@ def test_a_folder_is_used_as_it_is(hub, tmp_path, monkeypatch):
         ("", None, "no folder"),
         ("a\0b", None, "no folder"),
         ("x" * 300, None, "cannot be read"),
-        ("weights.gguf", None, "is a file"),
+        ("weights.bin", None, "is a file, but not a GGUF file"),
+        ("typo.gguf", None, "no file 'typo.gguf'"),
+        ("acme/typo.gguf", None, "no file"),
+        ("acme/tiny/../typo.gguf", None, "no file"),
+        ("models/small/typo.gguf", None, "no file"),
         (".", "main", "--revision applies to a hub id"),
         (MODEL, "../main", "--revision must be"),
         (MODEL, "", "--revision must be"),
@@ -211,7 +242,8 @@ def test_a_folder_is_used_as_it_is(hub, tmp_path, monkeypatch):
 def test_a_local_mistake_never_reaches_the_hub(
     hub, tmp_path, monkeypatch, model, revision, message
 ):
-    (tmp_path / "weights.gguf").touch()
+    (tmp_path / "weights.bin").write_bytes(b"weights")
+    (tmp_path / "models/small").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.raises(ModelError, match=message):

@@ -1,12 +1,18 @@
-"""A model folder: its configuration, and where each of its tensors lies."""
+"""A model folder or GGUF file: its configuration, and where each of its tensors lies."""
 
+import math
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from saltern.contracts.errors import ModelError
+from saltern.formats.blocks import BLOCK_TYPES
+from saltern.formats.gguf_files import choice_of, gguf_models, read_gguf
+from saltern.formats.gguf_model import read_config, read_generation_config, rename_tensors
+from saltern.formats.gguf_vocabulary import read_tokens
 from saltern.formats.json_file import read_json, read_optional_json
 from saltern.formats.safetensors import read_tensors
 from saltern.formats.tensor import ITEM_BYTES, Tensor
@@ -25,6 +31,21 @@ class Checkpoint:
     generation_config: Mapping[str, Any]  # empty if the folder has none
     eos_token_ids: frozenset[int]
     tensors: Mapping[str, Tensor] = field(repr=False)
+    gguf_file: Path | None = None  # if set, everything here comes from it, in transformers' terms
+
+    @property
+    def config_name(self) -> str:
+        """What a message calls the config."""
+        return f"the metadata of {self.gguf_file}" if self.gguf_file else CONFIG
+
+    @property
+    def block_types(self) -> list[str]:
+        """The quantized types among the weights, the commonest first."""
+        weights = Counter[str]()
+        for tensor in self.tensors.values():
+            if tensor.dtype in BLOCK_TYPES:
+                weights[tensor.dtype] += math.prod(tensor.shape)
+        return [dtype for dtype, _ in weights.most_common()]
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Return a tensor that can be read and has the shape that the config implies."""
@@ -32,10 +53,10 @@ class Checkpoint:
         mismatch = "Check that the config and the weights belong to the same model."
         if tensor is None:
             raise ModelError(
-                f"The weights in {self.folder} lack tensor {name}, which {CONFIG} calls for. "
-                + mismatch
+                f"The weights in {self.folder} lack tensor {name}, "
+                f"which {self.config_name} calls for. {mismatch}"
             )
-        if tensor.dtype not in ITEM_BYTES:
+        if tensor.dtype not in ITEM_BYTES and not self.gguf_file:  # its reader checks every type
             raise ModelError(
                 f"Tensor {name} in {tensor.path} has dtype {reprlib.repr(tensor.dtype)}. "
                 f"Use weights in one of: {', '.join(ITEM_BYTES)}."
@@ -43,14 +64,33 @@ class Checkpoint:
         if tensor.shape != shape:
             raise ModelError(
                 f"Tensor {name} in {tensor.path} has shape {list(tensor.shape)}, "
-                f"but {CONFIG} calls for {list(shape)}. {mismatch}"
+                f"but {self.config_name} calls for {list(shape)}. {mismatch}"
             )
         return tensor
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(source: Path) -> Checkpoint:
     """Read the configuration and every weight file's header. No weight is read."""
-    folder = folder.absolute()  # tensors are read later, perhaps from another directory
+    source = source.absolute()  # tensors are read later, perhaps from another directory
+    return _open_gguf(source) if source.is_file() else _open_folder(source)
+
+
+def _open_gguf(path: Path) -> Checkpoint:
+    metadata, tensors = read_gguf(path)
+    config = read_config(metadata, tensors)
+    return Checkpoint(
+        folder=path.parent,
+        config=config,
+        generation_config=read_generation_config(metadata),
+        eos_token_ids=frozenset(
+            token for token in read_tokens(metadata).end_ids if token < config["vocab_size"]
+        ),
+        tensors=rename_tensors(metadata, tensors, config),
+        gguf_file=path,
+    )
+
+
+def _open_folder(folder: Path) -> Checkpoint:
     config = read_json(folder / CONFIG)
     refuse_quantized(config)
     generation_path = folder / GENERATION_CONFIG
@@ -94,6 +134,8 @@ def no_weights_error(source: str, names: Iterable[str]) -> ModelError:
     """Explain why a folder or repository that holds these files cannot be loaded."""
     names = sorted(names)
     lack = f"{source} has neither {WEIGHTS} nor {INDEX}."
+    if models := gguf_models(names):
+        return ModelError(f"{lack} {choice_of(source, models)}")
     if shard := next((name for name in names if name.endswith(".safetensors")), None):
         return ModelError(
             f"{lack} It has {shard}: shards need their index, and a single file needs "

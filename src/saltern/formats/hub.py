@@ -1,4 +1,4 @@
-"""Turn a folder or a hub id into a folder on disk, downloading only what is missing."""
+"""Turn a model's name into a folder or a GGUF file on disk, downloading only what is missing."""
 
 import logging
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from saltern.contracts.errors import ModelError
 from saltern.contracts.progress import Progress, no_progress
 from saltern.formats.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_index
+from saltern.formats.gguf_files import choice_of, gguf_models, has_gguf_name, is_gguf, part_names
 from saltern.formats.hub_cache import CachedRepo
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _SMALL_FILES = (
 )
 _NAME = r"\w([\w.-]{0,94}\w)?"
 _HUB_ID = re.compile(rf"(?!.*(--|\.\.))({_NAME}/)?{_NAME}", re.ASCII)
+_HUB_FILE = re.compile(rf"(?!.*\.\.)({_NAME}/{_NAME})/(?P<file>(\w[\w.+-]*/)*\w[\w.+-]*)", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[\w./+-]{0,199}")
 
 
@@ -35,28 +37,73 @@ def find_model(
     weights: bool = True,
     progress: Progress = no_progress,
 ) -> Path:
-    """Return the model's folder. With `weights` false, only its small files need be there."""
+    """Return the model's folder or GGUF file.
+
+    With `weights` false, only a folder's small files need be there, and a GGUF file need not.
+    """
     path = Path.home() / model[2:] if model.startswith("~/") else Path(model)
     try:
-        is_folder, is_file = bool(model) and path.is_dir(), path.is_file()
+        local = _find_local(model, path)
     except OSError as error:
         raise ModelError(f"{model} cannot be read: {error.strerror}.") from None
-    if is_folder:
+    if local:
         if revision is not None:
-            raise ModelError(f"--revision applies to a hub id, but {model} is a folder. Omit it.")
-        return path.absolute()
-    if is_file:
-        raise ModelError(
-            f"{model} is a file. Give a hub id, or the folder that holds the model's {CONFIG} "
-            "and safetensors weights."
-        )
+            raise ModelError(f"--revision applies to a hub id, but {model} is on disk. Omit it.")
+        return local.absolute()
+    if revision is not None and not _REVISION.fullmatch(revision):
+        raise ModelError(f"--revision must be a branch, a tag or a commit, got {revision!r}.")
+    if has_gguf_name(model):
+        named = _HUB_FILE.fullmatch(model)
+        if not named or path.parent.is_dir():
+            raise ModelError(
+                f"There is no file {model!r}. Give a GGUF file's path, or OWNER/NAME/FILE.gguf "
+                "for one on the hub."
+            )
+        return _find_gguf_on_hub(named[1], named["file"], revision or "main", weights, progress)
     if not _HUB_ID.fullmatch(model):
         raise ModelError(
             f"There is no folder {model!r}, and that is not a hub id of the form OWNER/NAME."
         )
-    if revision is not None and not _REVISION.fullmatch(revision):
-        raise ModelError(f"--revision must be a branch, a tag or a commit, got {revision!r}.")
     return _find_on_hub(model, revision or "main", weights, progress)
+
+
+def _find_local(model: str, path: Path) -> Path | None:
+    if path.is_file():
+        if not is_gguf(path):
+            raise ModelError(
+                f"{model} is a file, but not a GGUF file. Give one, a hub id, or the folder that "
+                f"holds the model's {CONFIG} and safetensors weights."
+            )
+        return path
+    if not (model and path.is_dir()):
+        return None
+    names = {entry.name for entry in path.iterdir()}
+    models = gguf_models(names)
+    if not models or (CONFIG in names and names & {WEIGHTS, INDEX}):
+        return path
+    if len(models) > 1:
+        raise ModelError(f"{path} holds several models. {choice_of(str(path), models)}")
+    if not (path / models[0]).is_file():
+        raise ModelError(f"{path / models[0]} is not a file, or links to none. Download it again.")
+    return path / models[0]
+
+
+def _find_gguf_on_hub(
+    model: str, name: str, revision: str, weights: bool, progress: Progress
+) -> Path:
+    cache, names = CachedRepo.of(model), part_names(name)
+    cached = cache.find(revision)
+    if cached and all((cached / part).exists() for part in names):
+        return cached / name
+
+    from saltern.formats.hub_download import RemoteRepo
+
+    remote = RemoteRepo.look_up(model, revision, cache)
+    remote.require(names)
+    if weights:
+        remote.download(names, "weights", progress)
+        cache.record(revision, remote.folder, absent=())
+    return remote.folder / name
 
 
 def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -> Path:

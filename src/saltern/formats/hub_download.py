@@ -11,6 +11,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from saltern.contracts.errors import ModelError
 from saltern.contracts.progress import Advance, Progress
 from saltern.formats.checkpoint import WEIGHTS, no_weights_error
+from saltern.formats.gguf_files import choice_of, gguf_models
 from saltern.formats.hub_cache import COMMIT, CachedRepo
 
 _LOOK_UP_TIMEOUT_S = 15
@@ -43,16 +44,21 @@ class RemoteRepo:
     def folder(self) -> Path:
         return self.cache.snapshot(self.commit)
 
-    def download(self, names: Sequence[str], label: str, progress: Progress) -> None:
-        """Fetch those of the files that are not cached, under one bar."""
+    def require(self, names: Sequence[str]) -> None:
         for name in names:
             if name == WEIGHTS and name not in self.files:
                 raise no_weights_error(self.model, self.files)
             if name not in self.files:
-                raise ModelError(
-                    f"{self.model} has no {name} on the hub. "
-                    "Choose a complete model in transformers' format, with safetensors weights."
+                remedy = (
+                    choice_of(self.model, models)
+                    if (models := gguf_models(self.files))
+                    else "Choose a complete model in transformers' format, or a GGUF file."
                 )
+                raise ModelError(f"{self.model} has no {name} on the hub. {remedy}")
+
+    def download(self, names: Sequence[str], label: str, progress: Progress) -> None:
+        """Fetch those of the files that are not cached, under one bar."""
+        self.require(names)
         names = [name for name in names if not (self.folder / name).exists()]
         if not names:
             return

@@ -1,4 +1,4 @@
-"""Read the JSON files of a model folder, and say what is wrong with a damaged one."""
+"""Open a model's files, read the JSON ones, and say what is wrong with a damaged one."""
 
 import json
 import os
@@ -35,6 +35,17 @@ def open_model_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         raise ModelError(f"{path} is missing. Download the model again.") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def cut_short(path: Path, size_bytes: int, needed_bytes: int) -> ModelError:
+    return ModelError(
+        f"{path} is cut short: it has {size_bytes:,} bytes and needs at least {needed_bytes:,}. "
+        "Download it again."
+    )
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {cause}. Download it again.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def read_architecture(config: Config) -> Architecture:
     if config.has("head_dim"):
         head_dim = config.integer("head_dim", most=MAX_WIDTH)
     if head_dim % 2 or not head_dim:
-        raise Config({"head_dim": head_dim}).refuse(
+        raise Config({"head_dim": head_dim}, source=config.source).refuse(
             "head_dim", "even and positive (by default hidden_size / num_attention_heads)"
         )
     return Architecture(

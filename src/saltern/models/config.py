@@ -14,10 +14,11 @@ _FLOAT32_RANGE = (1e-37, 1e38)
 class Config:
     values: Mapping[str, Any]
     prefix: str = ""  # the path to a nested object, for messages
+    source: str = "config.json"  # what messages call the whole
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """Fill absent keys. An explicit null stays, since it often means something else."""
-        return Config({**defaults, **self.values}, self.prefix)
+        return Config({**defaults, **self.values}, self.prefix, self.source)
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -57,8 +58,8 @@ class Config:
         value = self.values.get(key)
         if value is not None and not isinstance(value, dict):
             raise self.refuse(key, "an object")
-        return Config(value or {}, f"{self.prefix}{key}.")
+        return Config(value or {}, f"{self.prefix}{key}.", self.source)
 
     def refuse(self, key: str, expected: str) -> ModelError:
         got = f"got {reprlib.repr(self.values[key])}" if self.has(key) else "but it is not set"
-        return ModelError(f"{self.prefix}{key} in config.json must be {expected}, {got}.")
+        return ModelError(f"{self.prefix}{key} in {self.source} must be {expected}, {got}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from saltern.backends.ops import Model
 from saltern.contracts.errors import ModelError
-from saltern.formats.checkpoint import Checkpoint, refuse_quantized
+from saltern.formats.checkpoint import CONFIG, Checkpoint, refuse_quantized
 from saltern.models.architecture import Architecture
 from saltern.models.config import Config
 from saltern.models.decoder import build_decoder
@@ -24,14 +24,14 @@ _FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
 
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuse whatever the config alone rules out, so that no weights are downloaded in vain."""
-    _read_architecture(config)
+    _read_architecture(config, CONFIG)
 
 
 def build_model(checkpoint: Checkpoint) -> Model:
-    return build_decoder(_read_architecture(checkpoint.config), checkpoint)
+    return build_decoder(_read_architecture(checkpoint.config, checkpoint.config_name), checkpoint)
 
 
-def _read_architecture(config: Mapping[str, Any]) -> Architecture:
+def _read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
     model_type, classes = config.get("model_type"), config.get("architectures")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise _unsupported("model_type", model_type)
@@ -41,7 +41,7 @@ def _read_architecture(config: Mapping[str, Any]) -> Architecture:
     ):
         raise _unsupported("architectures", classes)
     refuse_quantized(config)
-    return _FAMILIES[model_type](Config(config))
+    return _FAMILIES[model_type](Config(config, source=source))
 
 
 def _unsupported(key: str, value: object) -> ModelError:

@@ -41,8 +41,10 @@ def read_rope(config: Config, head_dim: int) -> Rope:
             frequencies /= np.float32(rope.number("factor"))
         elif rope_type == "llama3":
             frequencies = _llama3(frequencies, rope, _trained_positions(config, rope))
+        if rope.has("frequency_divisors"):
+            frequencies /= _divisors(rope, len(frequencies))
     if not np.isfinite(frequencies).all():
-        raise ModelError("rope_theta and the scaling factors in config.json overflow float32.")
+        raise ModelError(f"rope_theta and the scaling factors in {config.source} overflow float32.")
     return Rope(tuple(frequencies.tolist()))
 
 
@@ -51,6 +53,18 @@ def _unscaled(theta: float, head_dim: int) -> Frequencies:
     # Rounded from float64: numpy's float32 power gives different bits on different CPUs.
     powers = [float(np.float32(theta)) ** exponent for exponent in exponents.tolist()]
     return np.reciprocal(np.array(powers, np.float32))
+
+
+def _divisors(rope: Config, count: int) -> Frequencies:
+    """Not a key of transformers: a GGUF file gives Llama 3's scaling as one number per wave."""
+    values = rope.values["frequency_divisors"]
+    if not (
+        isinstance(values, list)
+        and len(values) == count
+        and all(type(value) is float and 0 < value < math.inf for value in values)
+    ):
+        raise rope.refuse("frequency_divisors", f"{count} positive numbers")
+    return np.array(values, np.float32)
 
 
 def _trained_positions(config: Config, rope: Config) -> int:

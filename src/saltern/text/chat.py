@@ -11,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
 from saltern.contracts.sampling import well_formed
+from saltern.formats.gguf_files import read_gguf
 from saltern.formats.json_file import read_optional_json
 from saltern.text.messages import (
     Message,
@@ -170,11 +171,11 @@ class ChatTemplate:
 
 
 def load_chat_template(
-    folder: Path, tokenizer: Tokenizer, override: str | None
+    model: Path, tokenizer: Tokenizer, override: str | None
 ) -> ChatTemplate | None:
     """`override` is the path or the text of a template. Return None if the model has none."""
     failure = ModelError if override is None else InvalidOption
-    found = _find_template(folder) if override is None else _read_override(override)
+    found = _find_template(model) if override is None else _read_override(override)
     if found is None:
         return None
     source, origin = found
@@ -198,11 +199,16 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _find_template(folder: Path) -> tuple[str, str] | None:
-    path = folder / "chat_template.jinja"
+def _find_template(model: Path) -> tuple[str, str] | None:
+    if model.is_file():
+        metadata, _ = read_gguf(model)
+        source = metadata.get("tokenizer.chat_template", str, "")
+        # llama.cpp also takes the name of a built-in template there, such as "chatml".
+        return (source, str(metadata.path)) if _is_jinja(source) else None
+    path = model / "chat_template.jinja"
     if path.exists():
         return _read_text(path, ModelError), str(path)
-    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
+    for path in (model / "chat_template.json", model / "tokenizer_config.json"):
         entry = read_optional_json(path).get("chat_template")
         if entry:
             return _default_template(entry, path), str(path)

@@ -5,7 +5,6 @@ file's vocabulary and merges and puts its own steps around them.
 """
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +23,7 @@ _CLASS_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
-_QWEN_WORD = (
+QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -32,8 +31,6 @@ _QWEN_WORD = (
 
 def load_pipeline(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Return the pipeline, and the text of its named tokens, such as `eos_token`."""
-    # The only switch that the library has. Its thread pool would fight the engine's.
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     pipeline = _read_pipeline(folder)
     pipeline.no_padding()
     pipeline.no_truncation()
@@ -93,7 +90,7 @@ def _apply_class(pipeline: tokenizers.Tokenizer, name: str, config: Mapping[str,
         pipeline.normalizer = normalizers.NFC()
         pipeline.pre_tokenizer = pre_tokenizers.Sequence(
             [
-                pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORD), behavior="isolated"),
+                pre_tokenizers.Split(tokenizers.Regex(QWEN_WORD), behavior="isolated"),
                 pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False),
             ]
         )

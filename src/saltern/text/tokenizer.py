@@ -1,6 +1,7 @@
 """Text to token ids and back. Any number of threads may share a Tokenizer."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import check_token_ids, well_formed
 from saltern.formats.vocabulary import Vocabulary, build_vocabulary
+from saltern.text.gguf_pipeline import rebuild_pipeline
 from saltern.text.pipeline import load_pipeline
 from saltern.text.quoting import Quoter
 
@@ -32,13 +34,20 @@ class TokenLimit:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, vocab_size: int) -> None:
-        self._pipeline, named = load_pipeline(folder)
+    def __init__(self, source: Path, *, vocab_size: int) -> None:
+        """`source` is a model's folder or its GGUF file."""
+        # The only switch that the library has. Its thread pool would fight the engine's.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        if source.is_file():
+            self._pipeline, named, tokens = rebuild_pipeline(source)
+        else:
+            self._pipeline, named = load_pipeline(source)
+            tokens = self._pipeline.get_vocab(with_added_tokens=False)
         added = self._pipeline.get_added_tokens_decoder()
         decoder = self._pipeline.decoder
         self.named_tokens: Mapping[str, str] = named  # such as "eos_token", for chat templates
         self.vocabulary: Vocabulary = build_vocabulary(
-            tokens=self._pipeline.get_vocab(with_added_tokens=False),
+            tokens=tokens,
             added={token.content: index for index, token in added.items()},
             special=frozenset(index for index, token in added.items() if token.special),
             decoder=None if decoder is None else json.loads(decoder.__getstate__()),
