@@ -97,7 +97,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         nargs="?",
         default=DEFAULT_MODEL,
-        help="a hub id or a folder (default: %(default)s)",
+        help="a hub id, a folder or a GGUF file (default: %(default)s)",
     )
 
 

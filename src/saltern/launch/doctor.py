@@ -6,10 +6,11 @@ from pathlib import Path
 from saltern import __version__
 from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
+from saltern.backends.ops import Model
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.launch.progress import show_progress
-from saltern.launch.wiring import find_supported, plan_backend
+from saltern.launch.wiring import find_supported, plan_backend, quantization_in_force
 from saltern.models.registry import build_model
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer
@@ -24,19 +25,24 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
 
-    folder = find_supported(name, model_options.revision, show_progress)
-    _show("Model", f"{name}: the architecture is supported")
-    if folder == Path(name).absolute() or any(folder.glob("*.safetensors")):
-        _show_plan(folder, options)
+    source = find_supported(name, model_options.revision, show_progress)
+    supported = f"{name}: the architecture is supported"
+    if source.is_file() or source == Path(name).absolute() or any(source.glob("*.safetensors")):
+        checkpoint = open_checkpoint(source)
+        model = build_model(checkpoint)
+        _show("Model", supported)
+        if quantization := quantization_in_force(checkpoint, options):
+            _show("Quantization", quantization)
+        _show_plan(source, model, options)
     else:
+        _show("Model", supported if source.is_dir() else f"{name}: on the hub, and not checked")
         _show("Memory plan", "needs the weights, which `saltern serve` downloads")
     return 0
 
 
-def _show_plan(folder: Path, options: EngineOptions) -> None:
-    model = build_model(open_checkpoint(folder))
-    tokenizer = Tokenizer(folder, vocab_size=model.vocab_size)
-    template = load_chat_template(folder, tokenizer, None)
+def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
+    tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
+    template = load_chat_template(source, tokenizer, None)
     _show("Chat template", "found" if template else "none; chat needs --chat-template")
     _, plan = plan_backend(model, options)
     capacity = plan.capacity

@@ -28,7 +28,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a hub id or a folder, and generates from it. Any thread may call it.
+    """Loads a hub id, a folder or a GGUF file, and generates from it. Any thread may call it.
 
     The keywords are the model, compute and capacity options of `saltern serve`.
     """
@@ -63,7 +63,7 @@ class LLM:
 
     @property
     def hf_model_config(self) -> Mapping[str, Any]:
-        """The contents of config.json."""
+        """The contents of config.json, or a GGUF file's metadata in the same terms."""
         return self._loaded.checkpoint.config
 
     @property

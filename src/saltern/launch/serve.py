@@ -17,7 +17,7 @@ from saltern.contracts.options import EngineOptions, ModelOptions, ServerOptions
 from saltern.frontends.http import ServerContext, create_app
 from saltern.frontends.served import ServedModel
 from saltern.launch.progress import show_progress
-from saltern.launch.wiring import load_model
+from saltern.launch.wiring import LoadedModel, load_model
 
 _BACKLOG = 2048
 _FINISH_S = 3  # after a signal, open requests have this long before they get an error
@@ -47,7 +47,7 @@ def serve(
             for number in _STOP_SIGNALS:
                 signal.signal(number, server.handle_exit)
             gc.freeze()  # what exists now lives for good: spare the collector from walking it
-            print(_start_line(loaded.served, address, port), file=sys.stderr, flush=True)
+            print(_start_line(loaded, address, port), file=sys.stderr, flush=True)
             server.run([listener])
     return 0
 
@@ -104,12 +104,13 @@ def _resolved(model: ServedModel) -> dict[str, object]:
     }
 
 
-def _start_line(model: ServedModel, address: str, port: int) -> str:
-    info = model.info
+def _start_line(loaded: LoadedModel, address: str, port: int) -> str:
+    model, info = loaded.served, loaded.served.info
+    quantization = f"quantization {loaded.quantization}, " if loaded.quantization else ""
     host = f"[{address}]" if ":" in address else address
     return (
         f"saltern {__version__} serves {model.name} at http://{host}:{port} "
         f"(CPU tier {info.cpu_tier}, threads {info.threads}, context {info.max_model_len}, "
-        f"memory: weights {format_size(info.weight_bytes)} "
+        f"{quantization}memory: weights {format_size(info.weight_bytes)} "
         f"+ KV cache up to {format_size(info.kv_cache_bytes)})"
     )

@@ -11,13 +11,14 @@ from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend, Footprint
 from saltern.contracts.client import EngineInfo
+from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.contracts.progress import Progress
 from saltern.contracts.sampling import SamplingParams, model_defaults
 from saltern.engine.core import Engine
 from saltern.engine.local import LocalEngine
 from saltern.engine.memory import MemoryPlan, plan_memory
-from saltern.formats.checkpoint import Checkpoint, open_checkpoint
+from saltern.formats.checkpoint import GENERATION_CONFIG, Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model
 from saltern.formats.json_file import read_json
 from saltern.frontends.served import ServedModel
@@ -33,17 +34,30 @@ class LoadedModel:
     served: ServedModel
     engine: LocalEngine  # whoever loaded the model closes this
     checkpoint: Checkpoint
+    quantization: str | None
 
 
 def find_supported(name: str, revision: str | None, progress: Progress) -> Path:
-    """Find a model's folder and check its architecture, without downloading any weights."""
-    folder = find_model(name, revision=revision, weights=False, progress=progress)
-    check_supported(read_json(folder / "config.json"))
-    return folder
+    """Find a model without downloading any weights, and check a folder's architecture."""
+    source = find_model(name, revision=revision, weights=False, progress=progress)
+    if source.is_dir():
+        check_supported(read_json(source / "config.json"))
+    return source
+
+
+def quantization_in_force(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
+    """Name the types that the weights are served in, if they are quantized."""
+    asked = None if options.quantization == "none" else options.quantization
+    return "+".join(checkpoint.block_types) or asked
 
 
 def plan_backend(model: Model, options: EngineOptions) -> tuple[Backend, MemoryPlan]:
-    backend = CpuBackend(model, threads=options.threads)
+    backend = CpuBackend(
+        model,
+        threads=options.threads,
+        quantization=options.quantization,
+        arithmetic=options.arithmetic,
+    )
     plan = plan_memory(
         backend, options, max_positions=model.max_positions, usable_bytes=usable_memory_bytes()
     )
@@ -55,11 +69,12 @@ def load_model(
 ) -> LoadedModel:
     """Start an engine. Packing the weights is slow, so every check comes before it."""
     find_supported(name, model_options.revision, progress)
-    folder = find_model(name, revision=model_options.revision, progress=progress)
-    checkpoint = open_checkpoint(folder)
+    source = find_model(name, revision=model_options.revision, progress=progress)
+    checkpoint = open_checkpoint(source)
+    quantization = quantization_in_force(checkpoint, engine_options)
     model = build_model(checkpoint)
-    tokenizer = Tokenizer(folder, vocab_size=model.vocab_size)
-    chat_template = load_chat_template(folder, tokenizer, model_options.chat_template)
+    tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
+    chat_template = load_chat_template(source, tokenizer, model_options.chat_template)
     defaults = _sampling_defaults(checkpoint, model_options)
     backend, plan = plan_backend(model, engine_options)
 
@@ -74,6 +89,7 @@ def load_model(
             vocabulary=tokenizer.vocabulary,
             eos_token_ids=eos_token_ids,
             prefix_caching=engine_options.enable_prefix_caching,
+            speculative=engine_options.speculative == "ngram",
         )
     )
     served = ServedModel(
@@ -84,13 +100,19 @@ def load_model(
         chat_template=chat_template,
         defaults=defaults,
     )
-    return LoadedModel(served=served, engine=engine, checkpoint=checkpoint)
+    return LoadedModel(
+        served=served, engine=engine, checkpoint=checkpoint, quantization=quantization
+    )
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: ModelOptions) -> SamplingParams:
     if options.generation_config == "none":
         return SamplingParams()
-    defaults = model_defaults(checkpoint.generation_config)
+    origin = checkpoint.config_name if checkpoint.gguf_file else GENERATION_CONFIG
+    try:
+        defaults = model_defaults(checkpoint.generation_config)
+    except ModelError as error:
+        raise ModelError(str(error).replace(GENERATION_CONFIG, origin, 1)) from None
     unset = dataclasses.asdict(SamplingParams())
     in_force = [
         f"{name}={value}"
@@ -100,8 +122,9 @@ def _sampling_defaults(checkpoint: Checkpoint, options: ModelOptions) -> Samplin
     if in_force:
         # A warning, so that it also shows in a program that has not set up logging.
         logger.warning(
-            "Sampling defaults from generation_config.json: %s. "
+            "Sampling defaults from %s: %s. "
             "Requests override them; --generation-config none turns them off.",
+            origin,
             ", ".join(in_force),
         )
     return defaults
