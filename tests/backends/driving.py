@@ -16,8 +16,8 @@ VOCAB = 301
 POOL_TOKENS = 6144
 
 
-def load(folder, *, threads=2, block_size=16, progress=no_progress):
-    backend = CpuBackend(build_model(open_checkpoint(folder)), threads=threads)
+def load(folder, *, threads=2, block_size=16, progress=no_progress, **options):
+    backend = CpuBackend(build_model(open_checkpoint(folder)), threads=threads, **options)
     capacity = Capacity(
         max_model_len=2048,
         max_slices=64,

@@ -87,7 +87,8 @@ def test_more_spans_than_spare_slots_change_nothing(awkward):
         assert {logprobs(runner, row).tobytes() for row in range(40)} == {expected}
 
 
-def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier):
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier, quantization):
     def overflow_on_token_zero(tensors):
         tensors["model.embed_tokens.weight"][:, 0] = 0
         tensors["model.embed_tokens.weight"][0, 0] = 5
@@ -95,7 +96,7 @@ def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier):
 
     edit(make_tiny(tmp_path, vocab_size=VOCAB), overflow_on_token_zero)
     good, bad = random_tokens(21, seed=6), array("i", [0] * 64)
-    with load(tmp_path) as runner:
+    with load(tmp_path, quantization=quantization) as runner:
         expected = run_alone(runner, good).tobytes()
         runner.forward(
             [Slice(bad, array("i", range(4)), 0, 64, 1), Slice(good, array("i", [8, 9]), 0, 21, 1)]
@@ -106,7 +107,8 @@ def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier):
         assert run_alone(runner, good).tobytes() == expected  # in the blocks that now hold NaN
 
 
-def test_integer_sums_hold_when_every_product_has_one_sign(tmp_path, tier):
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_integer_sums_hold_when_every_product_has_one_sign(tmp_path, tier, quantization):
     def align(tensors):
         for name, weight in tensors.items():
             weight.fill_(1 if weight.ndim == 1 else 1 / 64)
@@ -115,7 +117,7 @@ def test_integer_sums_hold_when_every_product_has_one_sign(tmp_path, tier):
 
     edit(make_tiny(tmp_path, vocab_size=VOCAB, hidden_size=512, head_dim=256), align)
     tokens = random_tokens(300, seed=7)
-    with load(tmp_path) as runner:
+    with load(tmp_path, quantization=quantization) as runner:
         assert divergence(tmp_path, tokens, run_alone(runner, tokens)) < 0.001
 
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from saltern.backends.cpu.backend import CpuBackend
-from saltern.backends.runner import Capacity, Score, Slice
+from saltern.backends.runner import Capacity, Slice
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
@@ -21,8 +21,8 @@ _BLOCK_SIZE = 16
 _CHUNK = 100  # so that later chunks read the cache, and begin inside a block
 
 
-def saltern_logprobs(folder: Path, tokens: Sequence[int], *, every: int = 1) -> np.ndarray:
-    """The whole distribution after tokens 0, `every`, 2 * `every` and so on."""
+def saltern_logprobs(folder: Path, tokens: Sequence[int], **options: str) -> np.ndarray:
+    """The whole distribution after each token."""
     model = build_model(open_checkpoint(folder))
     blocks = array("i", range(-(-len(tokens) // _BLOCK_SIZE)))
     capacity = Capacity(
@@ -33,16 +33,13 @@ def saltern_logprobs(folder: Path, tokens: Sequence[int], *, every: int = 1) -> 
         block_size=_BLOCK_SIZE,
         blocks=len(blocks),
     )
-    logprobs = np.full((len(tokens[::every]), model.vocab_size), np.nan)
-    with closing(CpuBackend(model).load(capacity, no_progress)) as runner:
+    logits = []
+    with closing(CpuBackend(model, **options).load(capacity, no_progress)) as runner:
         for start in range(0, len(tokens), _CHUNK):
             stop = min(start + _CHUNK, len(tokens))
             runner.forward([Slice(array("i", tokens), blocks, start, stop, stop - start)])
-            for position in range(start + -start % every, stop, every):
-                [score] = runner.score([Score(position - start, 0, model.vocab_size)])
-                ids, values = zip(*score.top, strict=True)
-                logprobs[position // every, list(ids)] = values
-    return logprobs
+            logits += map(runner.logits, range(stop - start))
+    return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
 
 
 def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:

@@ -24,16 +24,13 @@ weather holds, the crystals are drawn into small white heaps, left overnight to 
 to a shed with a tarred roof. By the end of September a good pan has given more than a tonne. Then \
 the gates are opened again, the marsh is flooded against the frost, and the wading birds come back \
 to have the place to themselves until March."""
-EVERY = 3  # a whole distribution is 49,152 Python objects, so not every position is read
 
 
 @pytest.mark.parametrize("size", ["135M", "360M"])
 def test_smollm2_matches_transformers(size):
     folder = find_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     tokens = AutoTokenizer.from_pretrained(folder).encode(PROSE)
-    divergence = mean_kl(
-        reference_logprobs(folder, tokens)[::EVERY], saltern_logprobs(folder, tokens, every=EVERY)
-    )
+    divergence = mean_kl(reference_logprobs(folder, tokens), saltern_logprobs(folder, tokens))
     print(f"{len(tokens)} tokens, mean KL {divergence:.1e}")
     assert len(tokens) > 300
     assert divergence < MAX_MEAN_KL

@@ -18,6 +18,7 @@ class Matrix:
 
     parts: tuple[Tensor, ...]
     biases: tuple[Tensor, ...] = ()  # none, or one per part
+    is_vocabulary: bool = False  # its errors reach the logits directly, so it is rounded less
 
     @property
     def outputs(self) -> int:

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+import numpy.typing as npt
+
 from saltern.contracts.progress import Progress
 from saltern.contracts.request import Sampling, TokenScore
 
@@ -89,6 +92,9 @@ class Runner(Protocol):
 
     def score(self, scores: Sequence[Score]) -> list[TokenScore | None]:
         """An entry is None where the row's logits are not finite."""
+
+    def logits(self, row: int) -> npt.NDArray[np.float32]:
+        """A copy of one row of the last step's logits."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 

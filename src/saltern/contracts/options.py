@@ -185,6 +185,24 @@ class ModelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
+    quantization: str = _option(
+        "none",
+        OneOf(("none", "int8", "int4")),
+        "Compute",
+        "round the weights to fewer bits, for speed; made at the first start and cached",
+    )
+    arithmetic: str = _option(
+        "auto",
+        OneOf(("auto", "portable")),
+        "Compute",
+        "portable gives the same bits on every CPU tier",
+    )
+    speculative: str = _option(
+        "ngram",
+        OneOf(("ngram", "none")),
+        "Compute",
+        "ngram guesses ahead when text repeats, without changing any answer",
+    )
     threads: int | None = _option(
         None,
         Count(1, 1024),

@@ -1,6 +1,6 @@
 """The pre-norm decoder that every family is a variant of, written once against `Ops`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from saltern.backends.ops import Attention, Matrix, Norm, Ops, Rows
 from saltern.formats.checkpoint import Checkpoint
@@ -84,7 +84,7 @@ class _Weights:
             self.matrix({name: self.arch.vocab_size}, self.arch.hidden, bias=False)
             for name in names
         )
-        return embedding, head
+        return replace(embedding, is_vocabulary=True), replace(head, is_vocabulary=True)
 
     def self_attention(self, layer: str, window: int | None) -> SelfAttention:
         arch, block = self.arch, f"{layer}.self_attn"

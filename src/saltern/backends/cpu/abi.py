@@ -5,9 +5,9 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
 
 LANES = 16
@@ -21,7 +21,19 @@ def padded(width: int, unit: int = WIDTH_UNIT) -> int:
 
 class Format(enum.IntEnum):
     FIXED16 = 0
-    BF16 = 1
+    BF16_DOT = 1
+    BF16 = 2
+    F16 = 3
+    F32 = 4
+    Q8_0 = 5
+    Q6_0 = 6
+    Q5_0 = 7
+    Q4_0 = 8
+    Q5_1 = 9
+    Q4_1 = 10
+    Q6_K = 11
+    Q5_K = 12
+    Q4_K = 13
 
 
 class Op(enum.IntEnum):
@@ -32,6 +44,8 @@ class Op(enum.IntEnum):
     ANGLES = 4
     ATTENTION = 5
     WANTED = 6
+    JOIN = 7
+    GATE = 8
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -53,6 +67,10 @@ class Shape(ctypes.Structure):
     )
 
 
+class Blocks(ctypes.Structure):
+    _fields_ = tuple(_fields(c_void_p, "quants scales offsets sub_scales sub_offsets"))
+
+
 # These three are built on every step, and `struct` builds them faster than ctypes does.
 SLICE = struct.Struct("2P6i")
 DRAW = struct.Struct("Q3P6i6f")
@@ -65,6 +83,7 @@ EXPECTED_ABI = (
     SLICE.size,
     DRAW.size,
     SCORE.size,
+    ctypes.sizeof(Blocks),
 )
 
 # Each function's result, then its arguments.
@@ -74,6 +93,7 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "saltern_pool_close": (None, [c_void_p]),
     "saltern_packed_bytes": (c_size_t, [c_int32, c_int32, c_int32]),
     "saltern_pack": (None, [c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p]),
+    "saltern_pack_blocks": (None, [c_void_p, c_int32, c_void_p, c_int32, c_int32, c_void_p]),
     "saltern_kv_bytes_per_token": (c_size_t, [c_void_p]),
     "saltern_workspace_bytes": (c_size_t, [c_void_p]),
     "saltern_runtime": (c_void_p, [c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),

@@ -4,6 +4,7 @@ import ctypes
 
 from saltern.backends.cpu.library import ThreadPool, choose_tier, load_kernels
 from saltern.backends.cpu.plan import Plan
+from saltern.backends.cpu.precision import Precision
 from saltern.backends.cpu.recorder import Recorder
 from saltern.backends.cpu.runner import CpuRunner
 from saltern.backends.cpu.weight_cache import map_weights
@@ -14,11 +15,18 @@ from saltern.contracts.progress import Progress
 
 
 class CpuBackend:
-    def __init__(self, model: Model, *, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        threads: int | None = None,
+        quantization: str = "none",
+        arithmetic: str = "auto",
+    ) -> None:
         tier = choose_tier()
         self._kernels = load_kernels(tier)
         self._threads = threads or usable_cpus()
-        recorder = Recorder(bf16_dot=tier == "avx512_bf16")
+        recorder = Recorder(Precision(quantization, tier == "avx512_bf16" and arithmetic == "auto"))
         model(recorder)
         self._plan = Plan(recorder, self._kernels)
         shape = self._plan.shape(self._threads)

@@ -5,6 +5,7 @@ import functools
 import os
 import weakref
 from importlib import metadata
+from pathlib import Path
 
 from saltern.backends.cpu import abi
 from saltern.contracts.errors import InvalidOption, SalternError
@@ -27,10 +28,15 @@ def choose_tier() -> str:
     return tier
 
 
+def kernels_path(tier: str) -> Path:
+    # Not beside this file: an editable install keeps built files apart from the sources.
+    name = f"saltern/backends/cpu/kernels-{tier}.so"
+    return Path(str(metadata.distribution("saltern").locate_file(name)))
+
+
 @functools.cache
 def load_kernels(tier: str) -> ctypes.CDLL:
-    # Not beside this file: an editable install keeps built files apart from the sources.
-    path = metadata.distribution("saltern").locate_file(f"saltern/backends/cpu/kernels-{tier}.so")
+    path = kernels_path(tier)
     try:
         kernels = ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,8 +1,10 @@
 """Records a model's operations once, as the flat list of calls that every step replays."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from saltern.backends.cpu.abi import MAX_HEAD_DIM, Format, Op
+from saltern.backends.cpu.precision import Precision
 from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack, Weight
 from saltern.backends.ops import Attention, Matrix, Norm, Rope
 from saltern.contracts.errors import ModelError
@@ -42,13 +44,13 @@ class RecordedCall:
 class Recorder:
     """The CPU backend's `Ops`."""
 
-    bf16_dot: bool
+    precision: Precision
     calls: list[RecordedCall] = field(default_factory=list)
     layers: list[Attention] = field(default_factory=list)
     _angles: dict[Rope, Buffer] = field(default_factory=dict)
 
     def embed(self, table: Matrix) -> Buffer:
-        matrix = self._packed(Stack(table.parts))
+        matrix = self._packed([table])
         return self._add(RecordedCall(op=Op.EMBED, out=Buffer(table.inputs), matrix=matrix))
 
     def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
@@ -62,12 +64,26 @@ class Recorder:
 
     def linear(self, x: Buffer, matrix: Matrix, add: Buffer | None = None) -> Buffer:
         assert add is None or (add.width, add.wanted_only) == (matrix.outputs, x.wanted_only)
-        return self._product(Op.LINEAR, x, matrix, Matrix(()), add)
+        if len(self._formats(matrix)) == 1:
+            return self._product(Op.LINEAR, x, [matrix], add)
+        # GGUF files often keep more bits for the values than for the queries and keys.
+        assert add is None
+        first, last = (
+            self.linear(x, replace(matrix, parts=matrix.parts[cut], biases=matrix.biases[cut]))
+            for cut in (slice(-1), slice(-1, None))
+        )
+        out = Buffer(matrix.outputs, x.wanted_only)
+        return self._add(RecordedCall(op=Op.JOIN, out=out, source=first, add=last))
 
     def swiglu(self, x: Buffer, gate: Matrix, up: Matrix) -> Buffer:
         assert (gate.outputs, gate.inputs) == (up.outputs, up.inputs)
         assert bool(gate.biases) == bool(up.biases)
-        return self._product(Op.SWIGLU, x, gate, up, None)
+        if len(self._formats(gate, up)) == 1:
+            return self._product(Op.SWIGLU, x, [gate, up], None)
+        out = Buffer(gate.outputs, x.wanted_only)
+        return self._add(
+            RecordedCall(op=Op.GATE, out=out, source=self.linear(x, gate), add=self.linear(x, up))
+        )
 
     def attention(self, qkv: Buffer, attention: Attention) -> Buffer:
         heads, kv_heads, head_dim = _heads(attention)
@@ -97,22 +113,26 @@ class Recorder:
         assert not x.wanted_only
         return self._add(RecordedCall(op=Op.WANTED, out=Buffer(x.width, True), source=x))
 
-    def _product(self, op: Op, x: Buffer, matrix: Matrix, up: Matrix, add: Buffer | None) -> Buffer:
-        assert matrix.inputs == x.width
+    def _product(self, op: Op, x: Buffer, sides: Sequence[Matrix], add: Buffer | None) -> Buffer:
+        assert all(side.inputs == x.width for side in sides)
+        biases = tuple(side.biases for side in sides)
         return self._add(
             RecordedCall(
                 op=op,
-                out=Buffer(matrix.outputs, x.wanted_only),
+                out=Buffer(sides[0].outputs, x.wanted_only),
                 source=x,
                 add=add,
-                matrix=self._packed(Stack(matrix.parts, up.parts)),
-                vector=PackedVector(Stack(matrix.biases, up.biases)) if matrix.biases else None,
+                matrix=self._packed(sides),
+                vector=PackedVector(Stack(biases)) if any(biases) else None,
             )
         )
 
-    def _packed(self, stack: Stack) -> PackedMatrix:
-        is_bf16 = self.bf16_dot and all(tensor.dtype == "BF16" for tensor in stack.tensors)
-        return PackedMatrix(stack, Format.BF16 if is_bf16 else Format.FIXED16)
+    def _formats(self, *sides: Matrix) -> set[Format]:
+        return {self.precision.format_of(part, side) for side in sides for part in side.parts}
+
+    def _packed(self, sides: Sequence[Matrix]) -> PackedMatrix:
+        (format,) = self._formats(*sides)
+        return PackedMatrix(Stack(tuple(side.parts for side in sides)), format)
 
     def _angles_of(self, rope: Rope) -> Buffer:
         """Layers with the same frequencies share one computation of the sines and cosines."""
@@ -131,4 +151,4 @@ def _heads(attention: Attention) -> tuple[int, int, int]:
 
 
 def _weight(norm: Norm | None) -> PackedVector | None:
-    return None if norm is None else PackedVector(Stack((norm.weight,)))
+    return None if norm is None else PackedVector(Stack(((norm.weight,),)))

@@ -5,6 +5,9 @@ import itertools
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
+
 from saltern.backends.cpu import abi
 from saltern.backends.cpu.library import ThreadPool
 from saltern.backends.cpu.pages import zeroed_pages
@@ -34,6 +37,7 @@ class CpuRunner:
         kv = zeroed_pages(self._block_bytes * capacity.blocks)
         calls = plan.bind(layout, buffers.address, weights.pages.address)
         self._kv_address = kv.address
+        self._logits_address: int = calls[-1].out
         self._runtime: int = kernels.saltern_runtime(
             ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
         )
@@ -76,6 +80,12 @@ class CpuRunner:
             TokenScore(token, logprob, rank, best[offset : offset + top]) if rank else None
             for _, token, top, offset, rank, logprob in abi.SCORE.iter_unpack(packed)
         ]
+
+    def logits(self, row: int) -> npt.NDArray[np.float32]:
+        self._check_open()
+        assert 0 <= row < self._capacity.max_wanted
+        address = self._logits_address + 4 * row * abi.padded(self._vocab_size)
+        return np.frombuffer(ctypes.string_at(address, 4 * self._vocab_size), np.float32)
 
     def copy_block(self, source: int, target: int) -> None:
         self._check_open()

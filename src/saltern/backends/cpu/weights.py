@@ -1,84 +1,107 @@
 """The weights of a recorded model, and how each is packed for the kernels."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from saltern.backends.cpu.abi import LANES, WIDTH_UNIT, Format, padded
+from saltern.backends.cpu import abi
 from saltern.backends.cpu.library import ThreadPool
 from saltern.contracts.errors import ModelError
+from saltern.formats.blocks import BLOCK_TYPES
 from saltern.formats.tensor import Tensor
 
-Floats = npt.NDArray[np.float32]
-
 _CHUNK_BYTES = 4 << 20  # of float32 at a time, so that packing needs little memory
+
+Arrays = dict[str, npt.NDArray[Any]]  # each with one row per row of weights
 
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    """Tensors joined along their first axis, and padded with zeros to whole units."""
+    """Tensors joined along their first axis, and padded with zeros to whole panels."""
 
-    parts: tuple[Tensor, ...]
-    up: tuple[Tensor, ...] = ()  # for SwiGLU: 16 rows of `parts` alternate with 16 of these
+    sides: tuple[tuple[Tensor, ...], ...]  # one, or SwiGLU's two, each padded by itself
 
     @property
     def rows(self) -> int:
-        rows = sum(part.shape[0] for part in self.parts)
-        return 2 * padded(rows, LANES) if self.up else padded(rows)
+        side_rows = sum(part.shape[0] for part in self.sides[0])
+        return abi.padded(side_rows * len(self.sides), abi.WIDTH_UNIT)
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.parts + self.up
+    def tensors(self) -> list[Tensor]:
+        return [part for side in self.sides for part in side]
 
-    def read(self, start: int, stop: int) -> Floats:
-        """Both bounds are multiples of 32."""
-        if not self.up:
-            return _read_joined(self.parts, start, stop)
-        halves = [_read_joined(side, start // 2, stop // 2) for side in (self.parts, self.up)]
-        rest = halves[0].shape[1:]
-        panels = [half.reshape(-1, LANES, *rest) for half in halves]
-        return np.stack(panels, axis=1).reshape(-1, *rest)
+    def read(self, start: int, stop: int, reader: Callable[[Tensor, int, int], Arrays]) -> Arrays:
+        """Read rows that are not all padding."""
+        joined: Arrays = {}
+        for number, side in enumerate(self.sides):
+            offset = number * self.rows // len(self.sides)
+            for part in side:
+                first, last = max(start, offset), min(stop, offset + part.shape[0])
+                arrays = reader(part, first - offset, last - offset) if first < last else {}
+                for name, array in arrays.items():
+                    _check_finite(part, array)
+                    if name not in joined:
+                        joined[name] = np.zeros((stop - start, *array.shape[1:]), array.dtype)
+                    joined[name][first - start : last - start] = array
+                offset += part.shape[0]
+        return joined
 
 
-def _read_joined(parts: Sequence[Tensor], start: int, stop: int) -> Floats:
-    joined = np.zeros((stop - start, *parts[0].shape[1:]), np.float32)
-    offset = 0
-    for part in parts:
-        first, last = max(start, offset), min(stop, offset + part.shape[0])
-        if first < last:
-            values = joined[first - start : last - start] = part.read(first - offset, last - offset)
-            if not np.isfinite(values).all():
-                raise ModelError(
-                    f"{part.path}: tensor {part.name} holds NaN or infinity, so the file is "
-                    "damaged. Download or export it again."
-                )
-        offset += part.shape[0]
-    return joined
+def _floats(tensor: Tensor, start: int, stop: int) -> Arrays:
+    return {"values": tensor.read(start, stop)}
+
+
+def _blocks(tensor: Tensor, start: int, stop: int) -> Arrays:
+    blocks = tensor.read_blocks(start, stop)
+    arrays: dict[str, npt.NDArray[Any] | None] = {
+        "quants": blocks.quants,
+        "scales": blocks.scales,
+        "offsets": blocks.offsets,
+        "sub_scales": blocks.sub_scales,
+        "sub_offsets": blocks.sub_offsets,
+    }
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _check_finite(tensor: Tensor, array: npt.NDArray[Any]) -> None:
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise ModelError(
+            f"{tensor.path}: tensor {tensor.name} holds NaN or infinity, so the file is damaged. "
+            "Download or export it again."
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMatrix:
     stack: Stack
-    format: Format
+    format: abi.Format
 
     @property
     def inputs(self) -> int:
-        return self.stack.parts[0].shape[1]
+        return self.stack.sides[0][0].shape[1]
 
     def size_bytes(self, kernels: ctypes.CDLL) -> int:
         return int(kernels.saltern_packed_bytes(self.format, self.stack.rows, self.inputs))
 
     def chunks(self, pool: ThreadPool) -> Iterator[bytes]:
         kernels, rows = pool.kernels, self.stack.rows
-        chunk_rows = padded(max(WIDTH_UNIT, _CHUNK_BYTES // (4 * self.inputs)))
+        chunk_rows = abi.padded(max(1, _CHUNK_BYTES // (4 * self.inputs)))
         for start in range(0, rows, chunk_rows):
-            values = self.stack.read(start, min(start + chunk_rows, rows))
-            size = (len(values), self.inputs)
+            stop = min(start + chunk_rows, rows)
+            size = (stop - start, self.inputs)
             packed = ctypes.create_string_buffer(kernels.saltern_packed_bytes(self.format, *size))
-            kernels.saltern_pack(pool.address, self.format, values.ctypes.data, *size, packed)
+            if self.stack.sides[0][0].dtype in BLOCK_TYPES:
+                arrays = self.stack.read(start, stop, _blocks)
+                blocks = abi.Blocks(**{name: array.ctypes.data for name, array in arrays.items()})
+                source = ctypes.byref(blocks)
+                kernels.saltern_pack_blocks(pool.address, self.format, source, *size, packed)
+            else:
+                values = self.stack.read(start, stop, _floats)["values"]
+                kernels.saltern_pack(pool.address, self.format, values.ctypes.data, *size, packed)
             yield packed.raw
 
 
@@ -92,7 +115,7 @@ class PackedVector:
         return 4 * self.stack.rows
 
     def chunks(self, pool: ThreadPool) -> Iterator[bytes]:
-        yield self.stack.read(0, self.stack.rows).tobytes()
+        yield self.stack.read(0, self.stack.rows, _floats)["values"].tobytes()
 
 
 Weight = PackedMatrix | PackedVector

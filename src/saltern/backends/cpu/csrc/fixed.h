@@ -58,6 +58,3 @@ INLINE void dot_pair(int rows, int panels, vi sums[TILE_ROWS][MAX_TILE_PANELS], 
     ROWS_CASE(CALL, 5) ROWS_CASE(CALL, 6) ROWS_CASE(CALL, 7) ROWS_CASE(CALL, 8)     \
     ROWS_CASE(CALL, 9) ROWS_CASE(CALL, 10) ROWS_CASE(CALL, 11) ROWS_CASE(CALL, 12)  \
   }
-
-// The height of the next tile, when `rows` rows remain. Tiles of even height beat one short tail.
-INLINE int next_tile_rows(int rows) { return divide_up(rows, divide_up(rows, TILE_ROWS)); }

@@ -35,3 +35,19 @@ void wanted_rows(const void *context, int begin, int end, int thread) {
   for (int row = begin; row < end; row++)
     memcpy(out_row(call, row), in_row(call, job->runtime->wanted_rows[row]), call->in_width * sizeof(float));
 }
+
+void join_rows(const void *context, int begin, int end, int thread) {
+  const struct call *call = ((const struct job *)context)->call;
+  const int rest = call->out_width - call->in_width;
+  for (int row = begin; row < end; row++) {
+    memcpy(out_row(call, row), in_row(call, row), call->in_width * sizeof(float));
+    memcpy(out_row(call, row) + call->in_width, call->add + (size_t)row * padded(rest), rest * sizeof(float));
+  }
+}
+
+void gate_rows(const void *context, int begin, int end, int thread) {
+  const struct call *call = ((const struct job *)context)->call;
+  const size_t stride = padded(call->in_width);
+  for (size_t at = begin * stride; at < end * stride; at += LANES)
+    vf_store(call->out + at, vf_mul(vf_silu(vf_load(call->in + at)), vf_load(call->add + at)));
+}

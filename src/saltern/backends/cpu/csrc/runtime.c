@@ -5,9 +5,9 @@
 
 #include "fixed.h"
 
-void saltern_abi(int32_t out[6]) {
-  const int32_t facts[6] = {ABI_VERSION,          sizeof(struct call), sizeof(struct shape),
-                            sizeof(struct slice), sizeof(struct draw), sizeof(struct score)};
+void saltern_abi(int32_t out[7]) {
+  const int32_t facts[7] = {ABI_VERSION,         sizeof(struct call),  sizeof(struct shape), sizeof(struct slice),
+                            sizeof(struct draw), sizeof(struct score), sizeof(struct blocks)};
   memcpy(out, facts, sizeof facts);
 }
 
@@ -36,7 +36,7 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   CARVE(home, 1);
   CARVE(runtime.rows, rows);
   CARVE(runtime.wanted_rows, rows);
-  CARVE(runtime.operand, groups * rows * GROUP);
+  CARVE(runtime.operand, groups * rows * GROUP * sizeof(float));
   CARVE(runtime.operand_steps, groups * rows);
   CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
   CARVE(runtime.query_steps, rows * shape->heads);
@@ -113,6 +113,8 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_RMS_NORM: for_each_row(&job, rms_norm_rows); break;
     case OP_ANGLES: for_each_row(&job, angle_rows); break;
     case OP_WANTED: for_each_row(&job, wanted_rows); break;
+    case OP_JOIN: for_each_row(&job, join_rows); break;
+    case OP_GATE: for_each_row(&job, gate_rows); break;
     case OP_LINEAR:
     case OP_SWIGLU: run_product(&job); break;
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;

@@ -67,7 +67,7 @@ struct runtime {
   int32_t *wanted_rows;
   int row_count, wanted_count;
 
-  int16_t *operand;  // a product's left side: [group][row][GROUP]
+  char *operand;  // a product's left side, in the form that its matrix's format needs
   float *operand_steps;
 
   int16_t *queries;  // [row][head][padded head]
@@ -114,6 +114,6 @@ INLINE void for_each_row(const struct job *job, task_fn *task) {
 void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out);
 void plan_attention(struct runtime *runtime, const struct slice *slices, int count);
 
-task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, store_kv_rows;
+task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
 void run_product(const struct job *job);
 void run_attention(const struct job *job);

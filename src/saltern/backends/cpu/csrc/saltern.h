@@ -6,21 +6,30 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 1 };
+enum { ABI_VERSION = 2 };
 
-// How a matrix is packed. Either way a vector lane is one output column.
+// How a matrix is packed; packed.h has the layouts.
 enum format {
-  FORMAT_FIXED16,  // int16, times one scale per column
-  FORMAT_BF16,     // the checkpoint's own values, for the BF16 dot instruction
+  FORMAT_FIXED16,   // int16, times one scale per column
+  FORMAT_BF16_DOT,  // BF16, for the BF16 dot instruction
+  // Floats, multiplied in float32.
+  FORMAT_BF16, FORMAT_F16, FORMAT_F32,
+  // Blocks of small integers. Each holds the values of the GGUF type of that name, but for Q6_0,
+  // which is ours: Q4_0 with two more bits.
+  FORMAT_Q8_0, FORMAT_Q6_0, FORMAT_Q5_0, FORMAT_Q4_0, FORMAT_Q5_1, FORMAT_Q4_1,
+  FORMAT_Q6_K, FORMAT_Q5_K, FORMAT_Q4_K,
 };
 
-enum op { OP_EMBED, OP_RMS_NORM, OP_LINEAR, OP_SWIGLU, OP_ANGLES, OP_ATTENTION, OP_WANTED };
+enum op {
+  OP_EMBED, OP_RMS_NORM, OP_LINEAR, OP_SWIGLU, OP_ANGLES, OP_ATTENTION, OP_WANTED,
+  OP_JOIN, OP_GATE,  // for weights whose parts differ in format, and so cannot be one product
+};
 
 // One recorded operation. Rows of activations lie `padded(width)` floats apart.
 struct call {
   float *out;
   const float *in;
-  const float *add;     // linear: rows to add; attention: the angles
+  const float *add;     // linear: rows to add; attention: the angles; join, gate: the second rows
   const char *matrix;   // packed
   const float *vector;  // linear: the bias; rms_norm: the weight; angles: the frequencies
   const float *query_norm, *key_norm;
@@ -59,11 +68,18 @@ struct score {
   float logprob;       // out
 };
 
+// Rows of block-quantized weights, taken apart as in formats/blocks.py. Unused parts are NULL.
+struct blocks {
+  const uint8_t *quants;
+  const uint16_t *scales, *offsets;  // float16
+  const int8_t *sub_scales, *sub_offsets;
+};
+
 struct pool;
 struct runtime;
 
 // Writes ABI_VERSION, then the size of each struct above, in order.
-EXPORT void saltern_abi(int32_t out[6]);
+EXPORT void saltern_abi(int32_t out[7]);
 // The tiers that this CPU runs, best last, separated by spaces.
 EXPORT const char *saltern_tiers(void);
 
@@ -71,10 +87,13 @@ EXPORT const char *saltern_tiers(void);
 EXPORT struct pool *saltern_pool_open(int32_t threads);
 EXPORT void saltern_pool_close(struct pool *pool);
 
-// `outputs` is a multiple of 32 in both.
+// `outputs` is a multiple of 16, and `packed` starts as zeros. saltern_pack takes the formats up to
+// FORMAT_Q4_0, and rounds the weights if it must. saltern_pack_blocks changes no value.
 EXPORT size_t saltern_packed_bytes(int32_t format, int32_t outputs, int32_t inputs);
 EXPORT void saltern_pack(struct pool *pool, int32_t format, const float *weights, int32_t outputs,
                          int32_t inputs, char *packed);
+EXPORT void saltern_pack_blocks(struct pool *pool, int32_t format, const struct blocks *blocks,
+                                int32_t outputs, int32_t inputs, char *packed);
 
 EXPORT size_t saltern_kv_bytes_per_token(const struct shape *shape);
 EXPORT size_t saltern_workspace_bytes(const struct shape *shape);

@@ -1,6 +1,10 @@
 // Which tiers this CPU runs. Only the scalar library is asked, since any CPU can load it.
 #include "saltern.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 const char *saltern_tiers(void) {
 #if defined(EMULATE_AVX512)
   return "scalar avx2 avx512 avx512_vnni avx512_bf16";
@@ -12,6 +16,10 @@ const char *saltern_tiers(void) {
   if (!HAS("avx512vnni")) return "scalar avx2 avx512";
   if (!HAS("avx512bf16")) return "scalar avx2 avx512 avx512_vnni";
   return "scalar avx2 avx512 avx512_vnni avx512_bf16";
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "scalar neon" : "scalar";
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return "scalar neon";
 #else
   return "scalar";
 #endif

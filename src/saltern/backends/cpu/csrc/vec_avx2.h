@@ -1,4 +1,4 @@
-// AVX2 with FMA: a vector is two registers.
+// AVX2 with FMA and F16C: a vector is two registers.
 #pragma once
 #include <immintrin.h>
 
@@ -14,6 +14,16 @@ typedef struct { __m256i low, high; } vi;
 INLINE vf vf_set(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
 INLINE vf vf_load(const float *from) { return (vf){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
 INLINE void vf_store(float *to, vf x) { _mm256_storeu_ps(to, x.low), _mm256_storeu_ps(to + 8, x.high); }
+INLINE vf vf_from_halves(const void *from) {
+  return (vf){_mm256_cvtph_ps(_mm_loadu_si128(from)), _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + 1))};
+}
+INLINE __m256 bf16_half(const __m256i *pairs, int which) {
+  __m256i x = _mm256_loadu_si256(pairs);
+  return _mm256_castsi256_ps(which ? _mm256_blend_epi16(_mm256_setzero_si256(), x, 0xaa) : _mm256_slli_epi32(x, 16));
+}
+INLINE vf vf_from_bf16(const void *pairs, int which) {
+  return (vf){bf16_half(pairs, which), bf16_half((const __m256i *)pairs + 1, which)};
+}
 INLINE vf vf_add(vf a, vf b) { return BOTH(vf, _mm256_add_ps, a, b); }
 INLINE vf vf_sub(vf a, vf b) { return BOTH(vf, _mm256_sub_ps, a, b); }
 INLINE vf vf_mul(vf a, vf b) { return BOTH(vf, _mm256_mul_ps, a, b); }
@@ -81,4 +91,58 @@ INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
         [second] "=&x"(second)
       : [a] "m"(*(const int16_t(*)[2])a), [low] "x"(pairs.low), [high] "x"(pairs.high));
   return sums;
+}
+
+INLINE __m256 int8_half(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+INLINE vf vf_from_int8(const void *from) { return (vf){int8_half(from), int8_half((const char *)from + 8)}; }
+INLINE vi vi_or(vi a, vi b) { return BOTH(vi, _mm256_or_si256, a, b); }
+
+INLINE __m256i field_half(__m256i x, int shift, uint32_t mask) {
+  x = shift < 0 ? _mm256_slli_epi32(x, -shift) : _mm256_srli_epi32(x, shift);
+  return _mm256_and_si256(x, _mm256_set1_epi32((int)mask));
+}
+INLINE vi vi_field(vi x, int shift, uint32_t mask) {
+  return (vi){field_half(x.low, shift, mask), field_half(x.high, shift, mask)};
+}
+
+typedef struct {
+  vi narrow, wide;  // int16 and int32
+  const int32_t *correction;
+} dot4;
+
+INLINE dot4 dot4_start(const int32_t *correction, int bits) { return (dot4){vi_zero(), vi_zero(), correction}; }
+
+// The empty assembly stops compilers from regrouping a tile's sums, which spills them.
+INLINE vi pinned(vi x) {
+  __asm__ volatile("" : "+x"(x.low), "+x"(x.high));
+  return x;
+}
+
+INLINE vi widened(vi wide, vi narrow) {
+  vi ones = {_mm256_set1_epi16(1), _mm256_set1_epi16(1)}, sums = BOTH(vi, _mm256_madd_epi16, narrow, ones);
+  return BOTH(vi, _mm256_add_epi32, wide, sums);
+}
+
+INLINE vi broadcast_word(const void *from) {
+  __m256i word;  // unlike vpbroadcastd, this takes no vector unit on AMD
+  __asm__("vbroadcastss %1, %0" : "=x"(word) : "m"(*(const char(*)[4])from));
+  return (vi){word, word};
+}
+
+INLINE dot4 dot4_add(dot4 sums, const int8_t *a, vi quad, int index, int bits) {
+  const int chain = NARROW_CHAIN(bits);
+  vi four = broadcast_word(a), products = BOTH(vi, _mm256_maddubs_epi16, quad, four);
+  sums.narrow = index % chain ? BOTH(vi, _mm256_add_epi16, sums.narrow, products) : products;
+  if (chain < 8 && (index + 1) % chain == 0)
+    sums.wide = pinned(widened(sums.wide, sums.narrow));
+  else
+    sums.narrow = pinned(sums.narrow);
+  return sums;
+}
+
+INLINE vi dot4_total(dot4 sums, int bits) {
+  vi total = NARROW_CHAIN(bits) < 8 ? sums.wide : widened(vi_zero(), sums.narrow);
+  if (!sums.correction) return total;
+  vi correction = broadcast_word(sums.correction);
+  return BOTH(vi, _mm256_add_epi32, total, correction);
 }

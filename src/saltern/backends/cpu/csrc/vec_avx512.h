@@ -18,6 +18,11 @@ typedef __m512i vi;
 INLINE vf vf_set(float x) { return _mm512_set1_ps(x); }
 INLINE vf vf_load(const float *from) { return _mm512_loadu_ps(from); }
 INLINE void vf_store(float *to, vf x) { _mm512_storeu_ps(to, x); }
+INLINE vf vf_from_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE vf vf_from_bf16(const void *pairs, int which) {
+  vi x = _mm512_loadu_si512(pairs);
+  return _mm512_castsi512_ps(which ? _mm512_and_si512(x, _mm512_set1_epi32(-65536)) : _mm512_slli_epi32(x, 16));
+}
 INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
 INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
 INLINE vf vf_mul(vf a, vf b) { return _mm512_mul_ps(a, b); }
@@ -76,3 +81,36 @@ INLINE vf vf_dot2_bf16(vf sums, const int16_t *a, vi pairs) {
   return _mm512_dpbf16_ps(sums, (__m512bh)broadcast_word(a), (__m512bh)pairs);
 }
 #endif
+
+INLINE vf vf_from_int8(const void *from) {
+  __m128i bytes = _mm_loadu_si128(from);
+  vi low = _mm512_castsi256_si512(_mm256_cvtepi8_epi32(bytes));
+  return vf_from_vi(_mm512_inserti64x4(low, _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8)), 1));
+}
+
+INLINE vi vi_or(vi a, vi b) { return _mm512_or_si512(a, b); }
+INLINE vi vi_field(vi x, int shift, uint32_t mask) {
+  x = shift < 0 ? _mm512_slli_epi32(x, (unsigned)-shift) : _mm512_srli_epi32(x, (unsigned)shift);
+  return _mm512_and_si512(x, _mm512_set1_epi32((int)mask));
+}
+
+typedef struct { vi narrow, wide; } dot4;  // int16, unused with VNNI, and int32
+
+INLINE dot4 dot4_start(const int32_t *correction, int bits) {
+  return (dot4){vi_zero(), correction ? broadcast_word(correction) : vi_zero()};
+}
+
+INLINE dot4 dot4_add(dot4 sums, const int8_t *a, vi quad, int index, int bits) {
+#ifdef TIER_VNNI
+  sums.wide = _mm512_dpbusd_epi32(sums.wide, quad, broadcast_word(a));
+#else
+  const int chain = NARROW_CHAIN(bits);
+  vi products = _mm512_maddubs_epi16(quad, broadcast_word(a));
+  sums.narrow = index % chain ? _mm512_add_epi16(sums.narrow, products) : products;
+  if ((index + 1) % chain == 0)
+    sums.wide = _mm512_add_epi32(sums.wide, _mm512_madd_epi16(sums.narrow, _mm512_set1_epi16(1)));
+#endif
+  return sums;
+}
+
+INLINE vi dot4_total(dot4 sums, int bits) { return sums.wide; }

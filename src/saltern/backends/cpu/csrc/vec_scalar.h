@@ -15,6 +15,11 @@ typedef struct { int32_t lane[LANES]; } vi;
 INLINE vf vf_set(float x) { LANEWISE(vf, x); }
 INLINE vf vf_load(const float *from) { LANEWISE(vf, from[i]); }
 INLINE void vf_store(float *to, vf x) { memcpy(to, &x, sizeof x); }
+INLINE vf vf_from_halves(const void *from) { LANEWISE(vf, from_half(((const uint16_t *)from)[i])); }
+// Each lane holds two BF16. Takes the first (0) or the second (1).
+INLINE vf vf_from_bf16(const void *pairs, int which) {
+  LANEWISE(vf, from_bf16(((const uint16_t *)pairs)[2 * i + which]));
+}
 INLINE vf vf_add(vf a, vf b) { LANEWISE(vf, a.lane[i] + b.lane[i]); }
 INLINE vf vf_sub(vf a, vf b) { LANEWISE(vf, a.lane[i] - b.lane[i]); }
 INLINE vf vf_mul(vf a, vf b) { LANEWISE(vf, a.lane[i] * b.lane[i]); }
@@ -77,3 +82,26 @@ INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
   LANEWISE(vi, (int32_t)((uint32_t)sums.lane[i] + (uint32_t)(a[0] * (int16_t)pairs.lane[i]) +
                          (uint32_t)(a[1] * (pairs.lane[i] >> 16))));
 }
+
+INLINE vf vf_from_int8(const void *from) { LANEWISE(vf, ((const int8_t *)from)[i]); }
+INLINE vi vi_or(vi a, vi b) { LANEWISE(vi, a.lane[i] | b.lane[i]); }
+
+// Shifts each lane right, or left if `shift` is negative, and masks it.
+INLINE vi vi_field(vi x, int shift, uint32_t mask) {
+  LANEWISE(vi, (int32_t)((shift < 0 ? (uint32_t)x.lane[i] << -shift : (uint32_t)x.lane[i] >> shift) & mask));
+}
+
+// A dot product of bytes, under way. Its total is the sum of (quant - zero) * a over up to eight
+// quads, where `*correction` is -zero times the sum of all those `a`.
+typedef vi dot4;
+
+INLINE dot4 dot4_start(const int32_t *correction, int bits) { LANEWISE(vi, correction ? *correction : 0); }
+
+// Each lane of `quad` holds four unsigned quants of `bits` bits, and `index` counts from 0. With
+// 8 bits zero is 128, and neither a[0] + a[1] nor a[2] + a[3] may exceed 128 in size.
+INLINE dot4 dot4_add(dot4 sums, const int8_t *a, vi quad, int index, int bits) {
+  LANEWISE(vi, sums.lane[i] + a[0] * (quad.lane[i] & 255) + a[1] * (quad.lane[i] >> 8 & 255) +
+                   a[2] * (quad.lane[i] >> 16 & 255) + a[3] * (quad.lane[i] >> 24 & 255));
+}
+
+INLINE vi dot4_total(dot4 sums, int bits) { return sums; }

@@ -9,6 +9,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "half.h"
+
 #if defined(EMULATE_AVX512) && defined(TIER_AVX512)  // unrolled, it takes far too long to compile
 #define INLINE static __attribute__((noinline, unused))
 #define UNROLL
@@ -17,12 +19,17 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// How many results of vpmaddubsw fit in an int16, for quants of so many bits.
+#define NARROW_CHAIN(bits) ((bits) <= 6 ? 8 >> ((bits) - 4) : 1)
+
 enum { LANES = 16, VECTOR_BYTES = 64, MAX_TILE_PANELS = 4 };
 
 #if defined(TIER_AVX512)
 #include "vec_avx512.h"
 #elif defined(TIER_AVX2)
 #include "vec_avx2.h"
+#elif defined(TIER_NEON)
+#include "vec_neon.h"
 #else
 #include "vec_scalar.h"
 #endif

@@ -1,0 +1,165 @@
+// Products with 16-bit and 32-bit weights. A tile of sums stays in registers while a group of
+// inputs goes by. The operand is [group][row][GROUP], of int16, BF16 or float.
+#include "product.h"
+
+enum { TURN_LINES = 4 };  // of each panel, between two rounds of prefetching
+
+INLINE int operand_bytes(int format) { return format <= FORMAT_BF16_DOT ? 2 : 4; }
+
+void prepare_wide_rows(const void *context, int begin, int end, int thread) {
+  const struct job *job = context;
+  const struct call *call = job->call;
+  const size_t size = operand_bytes(call->format);
+  for (int row = begin; row < end; row++)
+    for (int start = 0; start < call->in_width; start += GROUP) {
+      const float *values = in_row(call, row) + start;
+      int count = min_int(GROUP, call->in_width - start);
+      size_t at = (size_t)(start / GROUP) * job->rows + row;
+      char *out = job->runtime->operand + at * GROUP * size;
+      if (call->format == FORMAT_FIXED16) {
+        float step = job->runtime->operand_steps[at] = fixed_step(values, count);
+        to_fixed(values, count, step, (int16_t *)out, round_up(count, LANES));
+      } else if (call->format == FORMAT_BF16_DOT) {
+        for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = to_bf16(values[i]);
+      } else {
+        memcpy(out, values, count * size);
+      }
+      memset(out + count * size, 0, (padded_inputs(count) - count) * size);
+    }
+}
+
+// One group of inputs, for a few rows.
+struct tile {
+  const char *weights[STRIP_PANELS];
+  const char *operand;
+  const float *steps;
+  float *sums;
+  int lines;  // in each panel
+  // The next group is fetched at an even pace while this one is used, by all its tiles in turn.
+  size_t ahead, ahead_step;
+};
+
+// Keeps pace with one turn of a tile. A tile as wide as the strip and one row high reads four
+// streams without pause, which the hardware follows better by itself.
+INLINE void fetch_ahead(int rows, int panels, const struct tile *tile, size_t *ahead) {
+  if (rows == 1 && panels == STRIP_PANELS) return;
+  UNROLL for (int i = 0; i < panels; i++, *ahead += tile->ahead_step)
+    UNROLL for (int p = 0; p < STRIP_PANELS; p++) __builtin_prefetch(tile->weights[p] + *ahead);
+}
+
+INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {
+  vi sums[TILE_ROWS][MAX_TILE_PANELS];
+  const char *columns[MAX_TILE_PANELS];
+  const int16_t *operand = (const int16_t *)tile->operand;
+  size_t ahead = tile->ahead;
+  EACH_CELL(rows, panels) sums[r][p] = vi_zero();
+  UNROLL for (int p = 0; p < panels; p++) columns[p] = tile->weights[first + p];
+  for (int turns = tile->lines / TURN_LINES; turns; turns--) {
+    fetch_ahead(rows, panels, tile, &ahead);
+    UNROLL for (int pair = 0; pair < TURN_LINES; pair++) dot_pair(rows, panels, sums, operand, GROUP, columns, pair);
+    operand += 2 * TURN_LINES;
+    UNROLL for (int p = 0; p < panels; p++) columns[p] += TURN_LINES * VECTOR_BYTES;
+  }
+  tile->ahead = ahead;
+  float *out = tile->sums + first * LANES;
+  const float *steps = tile->steps;
+  EACH_CELL(rows, panels) {
+    float *sum = out + r * STRIP_COLUMNS + p * LANES;
+    vf_store(sum, vf_fma(vf_from_vi(sums[r][p]), vf_set(steps[r]), vf_load(sum)));
+  }
+}
+
+// Adds the products of one line of each panel.
+INLINE void float_line(int format, int rows, int panels, vf sums[TILE_ROWS][MAX_TILE_PANELS],
+                       const struct tile *tile, int first, size_t line) {
+#ifdef TIER_BF16
+  if (format == FORMAT_BF16_DOT) {
+    EACH_CELL(rows, panels)
+      sums[r][p] = vf_dot2_bf16(sums[r][p], (const int16_t *)tile->operand + r * GROUP + 2 * line,
+                                vi_load(tile->weights[first + p] + line * VECTOR_BYTES));
+    return;
+  }
+#endif
+  const int inputs = format == FORMAT_F32 ? 1 : 2;
+  UNROLL for (int i = 0; i < inputs; i++)
+    UNROLL for (int p = 0; p < panels; p++) {
+      const char *from = tile->weights[first + p] + line * VECTOR_BYTES;
+      vf weights = format == FORMAT_F32   ? vf_load((const float *)from)
+                   : format == FORMAT_F16 ? vf_from_halves(from + i * VECTOR_BYTES / 2)
+                                          : vf_from_bf16(from, i);
+      UNROLL for (int r = 0; r < rows; r++)
+        sums[r][p] = vf_fma(vf_set(((const float *)tile->operand)[r * GROUP + inputs * line + i]), weights, sums[r][p]);
+    }
+}
+
+INLINE void float_tile(int format, int rows, int panels, struct tile *tile, int first) {
+  vf sums[TILE_ROWS][MAX_TILE_PANELS];
+  float *out = tile->sums + first * LANES;
+  size_t ahead = tile->ahead;
+  EACH_CELL(rows, panels) sums[r][p] = vf_load(out + r * STRIP_COLUMNS + p * LANES);
+  for (size_t turn = 0; turn < (size_t)tile->lines; turn += TURN_LINES) {
+    fetch_ahead(rows, panels, tile, &ahead);
+    _Pragma("GCC unroll 1") for (size_t line = turn; line < turn + TURN_LINES; line++)
+      float_line(format, rows, panels, sums, tile, first, line);
+  }
+  tile->ahead = ahead;
+  EACH_CELL(rows, panels) vf_store(out + r * STRIP_COLUMNS + p * LANES, sums[r][p]);
+}
+
+INLINE void any_tile(int format, int rows, int panels, struct tile *tile, int first) {
+  if (format == FORMAT_FIXED16)
+    fixed_tile(rows, panels, tile, first);
+  else
+    float_tile(format, rows, panels, tile, first);
+}
+
+// Covers a strip of two or four panels with the widest tiles that fit.
+INLINE void tiles_across(int format, int rows, int panels, struct tile *tile) {
+  const int widest = tile_panels(rows);
+  int first = 0;
+  for (; first + widest <= panels; first += widest) any_tile(format, rows, widest, tile, first);
+  if (widest > 2 && first < panels) any_tile(format, rows, 2, tile, first);
+}
+
+// A function for each format keeps them small enough to compile quickly.
+typedef void tiles_fn(int rows, int panels, struct tile *tile);
+#define ACROSS(constant_rows) tiles_across(format, constant_rows, panels, tile)
+#define DEFINE_TILES(name, FORMAT)                            \
+  static void name(int rows, int panels, struct tile *tile) { \
+    const int format = FORMAT;                                \
+    WITH_CONSTANT_ROWS(rows, ACROSS)                          \
+  }
+DEFINE_TILES(fixed_tiles, FORMAT_FIXED16)
+DEFINE_TILES(bf16_tiles, FORMAT_BF16)
+DEFINE_TILES(f16_tiles, FORMAT_F16)
+DEFINE_TILES(f32_tiles, FORMAT_F32)
+#ifdef TIER_BF16
+DEFINE_TILES(bf16_dot_tiles, FORMAT_BF16_DOT)
+#endif
+
+static tiles_fn *const TILES[] = {
+    [FORMAT_FIXED16] = fixed_tiles, [FORMAT_BF16] = bf16_tiles, [FORMAT_F16] = f16_tiles, [FORMAT_F32] = f32_tiles,
+#ifdef TIER_BF16
+    [FORMAT_BF16_DOT] = bf16_dot_tiles,
+#endif
+};
+
+void multiply_wide(const struct job *job, const struct strip *strip) {
+  const int format = job->call->format, inputs = padded_inputs(job->call->in_width);
+  const int input_bytes = LANES * weight_bytes(format), row_tiles = divide_up(strip->rows, TILE_ROWS);
+  for (int start = 0; start < inputs; start += GROUP) {
+    struct tile tile = {.lines = min_int(GROUP, inputs - start) * input_bytes / VECTOR_BYTES};
+    for (int p = 0; p < STRIP_PANELS; p++)
+      tile.weights[p] = strip->weights[p] + panel_header_bytes(format) + (size_t)start * input_bytes;
+    tile.ahead = GROUP * input_bytes;
+    tile.ahead_step = divide_up(TURN_LINES * VECTOR_BYTES, row_tiles * strip->panels);
+    for (int row = 0, rows, tiles = row_tiles; tiles; row += rows, tiles--) {
+      size_t at = (size_t)(start / GROUP) * job->rows + strip->first_row + row;
+      rows = divide_up(strip->rows - row, tiles);  // tiles of even height beat one short tail
+      tile.operand = job->runtime->operand + at * GROUP * operand_bytes(format);
+      tile.steps = job->runtime->operand_steps + at;
+      tile.sums = strip->sums + row * STRIP_COLUMNS;
+      TILES[format](rows, strip->panels, &tile);
+    }
+  }
+}

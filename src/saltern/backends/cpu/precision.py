@@ -1,0 +1,32 @@
+"""Which format each weight is packed in."""
+
+from dataclasses import dataclass
+
+from saltern.backends.cpu.abi import Format
+from saltern.backends.ops import Matrix
+from saltern.contracts.errors import InvalidOption
+from saltern.formats.blocks import BLOCK_TYPES
+from saltern.formats.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Precision:
+    quantization: str
+    bf16_dot: bool  # whether the BF16 dot instruction, with its own rounding, may be used
+
+    def format_of(self, part: Tensor, matrix: Matrix) -> Format:
+        if part.dtype in BLOCK_TYPES:
+            if self.quantization != "none":
+                raise InvalidOption(
+                    f"--quantization {self.quantization} needs 16-bit or 32-bit weights, but "
+                    f"{part.path} is already quantized ({part.name} is {part.dtype}). Omit the "
+                    "option to serve the file as it is."
+                )
+            return Format[part.dtype]
+        if self.quantization == "int8":
+            return Format.Q8_0
+        if self.quantization == "int4":
+            return Format.Q6_0 if matrix.is_vocabulary else Format.Q4_0
+        if self.bf16_dot and part.dtype == "BF16":
+            return Format.BF16_DOT
+        return Format[part.dtype] if part.keep_values else Format.FIXED16

@@ -1,0 +1,137 @@
+// Runs a small random model in every portable format, and prints a checksum of each result.
+// It is linked against one tier's library, so it also runs where there is no Python: under QEMU.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "saltern.h"
+
+enum { VOCAB = 96, HIDDEN = 256, HEADS = 3, HEAD_DIM = 40, QKV = (HEADS + 2) * HEAD_DIM };
+enum { MIXED = HEADS * HEAD_DIM, INNER = 512, ROWS = 70, TOKENS = 300, BLOCKS = 19, DRAWS = 16 };
+
+static uint64_t state = 1, checksum;
+static struct pool *pool;
+
+static uint32_t next(void) { return (uint32_t)((state = state * 6364136223846793005u + 1) >> 33); }
+
+static void add_to_checksum(const void *data, size_t size) {
+  for (size_t i = 0; i < size; i++) checksum = (checksum ^ ((const uint8_t *)data)[i]) * 1099511628211u;
+}
+
+static void *zeros(size_t size) {
+  size = (size / 4096 + 2) * 4096;
+  return memset(aligned_alloc(4096, size), 0, size);
+}
+
+static float *floats(int count, float scale) {
+  float *values = zeros(count * sizeof *values);
+  for (int i = 0; i < count; i++) values[i] = (float)((int)(next() % 2001) - 1000) / 1000 * scale;
+  return values;
+}
+
+static void *bytes(int count, int mask) {
+  uint8_t *values = zeros(count);
+  for (int i = 0; i < count; i++) values[i] = next() & mask;
+  return values;
+}
+
+static uint16_t *halves(int count, int exponent) {
+  uint16_t *values = zeros(count * sizeof *values);
+  for (int i = 0; i < count; i++) values[i] = (uint16_t)((15 + exponent) << 10 | (next() & 0x83ff));
+  return values;
+}
+
+static const char *matrix(int format, int outputs, int inputs) {
+  outputs = (outputs + 31) / 32 * 32;
+  int count = outputs * inputs, nested = format >= FORMAT_Q6_K;
+  size_t size = saltern_packed_bytes(format, outputs, inputs);
+  char *packed = zeros(size);
+  if (format <= FORMAT_Q4_0) {
+    saltern_pack(pool, format, floats(count, 0.15f), outputs, inputs, packed);
+  } else {
+    int mask = format == FORMAT_Q6_K ? 63 : format == FORMAT_Q5_1 || format == FORMAT_Q5_K ? 31 : 15;
+    struct blocks blocks;
+    blocks.quants = bytes(count, mask);
+    blocks.scales = halves(count / 32, nested ? -14 : -8);
+    blocks.offsets = halves(count / 32, nested ? -11 : -5);
+    blocks.sub_scales = bytes(count / 16, format == FORMAT_Q6_K ? 255 : 63);
+    blocks.sub_offsets = bytes(count / 32, 63);
+    saltern_pack_blocks(pool, format, &blocks, outputs, inputs, packed);
+  }
+  add_to_checksum(packed, size);
+  return packed;
+}
+
+static struct call calls[16];
+static int call_count;
+
+// Appends a call that reads the output of `from`.
+static struct call *append(int op, const struct call *from, int width) {
+  struct call *call = &calls[call_count++];
+  *call = (struct call){.op = op, .out_width = width, .out = zeros(ROWS * (width + 32) * sizeof(float)), .epsilon = 1e-5f};
+  if (from) call->in = from->out, call->in_width = from->out_width;
+  return call;
+}
+
+static struct call *product(int op, const struct call *from, int width, int format) {
+  struct call *call = append(op, from, width);
+  call->format = format;
+  call->matrix = matrix(format, op == OP_SWIGLU ? 2 * width : width, from->out_width);
+  call->vector = floats(2 * width + 32, 0.1f);
+  return call;
+}
+
+static void record_model(int format) {
+  call_count = 0;
+  struct call *embedded = append(OP_EMBED, NULL, HIDDEN), *angles = append(OP_ANGLES, NULL, HEAD_DIM);
+  embedded->format = format, embedded->matrix = matrix(format, VOCAB, HIDDEN);
+  float *frequencies = floats(HEAD_DIM, 1);
+  for (int i = 0; i < HEAD_DIM; i++) frequencies[i] *= frequencies[i];
+  angles->vector = frequencies;
+  struct call *x = append(OP_RMS_NORM, embedded, HIDDEN);
+  x->vector = floats(HIDDEN, 2);
+  x = append(OP_ATTENTION, product(OP_LINEAR, x, QKV, format), MIXED);
+  x->add = angles->out, x->window = 280, x->key_norm = floats(64, 2);
+  x = product(OP_LINEAR, x, HIDDEN, format <= FORMAT_Q4_0 ? format : FORMAT_FIXED16);  // a ragged width
+  x->add = embedded->out;
+  product(OP_LINEAR, product(OP_SWIGLU, x, INNER, format), VOCAB, format);
+}
+
+static void run_model(int format, int length) {
+  const struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
+  record_model(format);
+  struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count,
+                                            zeros(saltern_kv_bytes_per_token(&shape) * 16 * BLOCKS),
+                                            zeros(saltern_workspace_bytes(&shape)));
+  int32_t tokens[TOKENS], blocks[BLOCKS], drawn[DRAWS], top_tokens[20];
+  for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB;
+  for (int i = 0; i < BLOCKS; i++) blocks[i] = BLOCKS - 1 - i;
+  for (int start = 0, rows = 1; start < length; start += rows, rows += rows < 8 ? 1 : 20) {
+    if (rows > length - start) rows = length - start;
+    if (rows > ROWS) rows = ROWS;
+    if (saltern_forward(runtime, &(struct slice){tokens, blocks, TOKENS, BLOCKS, start, start + rows, rows, 0}, 1)) exit(1);
+    add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
+  }
+  struct draw draws[DRAWS];
+  for (int i = 0; i < DRAWS; i++)
+    draws[i] = (struct draw){.seed = 7, .tokens = tokens, .choice = i, .prompt_length = 5, .length = length, .top_k = 50,
+                             .temperature = (float)(i % 4), .top_p = 0.9f, .frequency_penalty = 0.1f, .repetition_penalty = 1.1f};
+  struct score score = {.token = 3, .top = 20};
+  float top_logprobs[20];
+  if (saltern_sample(runtime, draws, DRAWS, drawn) || saltern_score(runtime, &score, 1, top_tokens, top_logprobs)) exit(1);
+  if (score.rank == 0) exit(2);  // logits that are not finite would prove nothing
+  add_to_checksum(drawn, sizeof drawn);
+  add_to_checksum(top_tokens, sizeof top_tokens);
+  add_to_checksum(top_logprobs, sizeof top_logprobs);
+}
+
+int main(void) {
+  pool = saltern_pool_open(2);
+  for (int format = FORMAT_FIXED16; format <= FORMAT_Q4_K; format++) {
+    if (format == FORMAT_BF16_DOT) continue;
+    run_model(format, format == FORMAT_FIXED16 ? TOKENS : 28);
+    printf("format %d: %016llx\n", format, (unsigned long long)checksum);
+    checksum = 0;
+  }
+  saltern_pool_close(pool);
+}

@@ -1,0 +1,47 @@
+"""int8 and int4: smaller, close to the 16-bit model, and as exact as it is."""
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from saltern import LLM, SamplingParams
+from tests.backends.driving import load, random_tokens, run_alone
+from tests.models.reference import mean_kl, saltern_logprobs
+from tests.models.test_smollm2 import PROSE
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_chunks_and_threads_change_nothing(awkward, tier, quantization):
+    tokens, answers = random_tokens(150, seed=3), set()
+    for chunk, threads in [(1024, 1), (1, 2), (2, 2), (7, 3), (65, 7)]:
+        with load(awkward, threads=threads, quantization=quantization) as runner:
+            answers.add((runner.fingerprint, run_alone(runner, tokens, chunk=chunk).tobytes()))
+    assert len(answers) == 1
+
+
+def test_each_precision_has_its_own_fingerprint_and_error(awkward):
+    fingerprints, logprobs = set(), {}
+    for quantization in ("none", "int8", "int4"):
+        with load(awkward, quantization=quantization) as runner:
+            fingerprints.add(runner.fingerprint)
+            prompts = (random_tokens(20, seed) for seed in range(20))
+            logprobs[quantization] = np.array([run_alone(runner, tokens) for tokens in prompts])
+    assert len(fingerprints) == 3
+    assert 0 < mean_kl(logprobs["none"], logprobs["int8"]) < 0.005
+    assert 0.005 < mean_kl(logprobs["none"], logprobs["int4"]) < 0.5
+
+
+@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.004), ("int4", 0.3)])
+def test_smollm2_stays_close_to_its_16_bit_self(smol, quantization, most):
+    tokens = AutoTokenizer.from_pretrained(smol).encode(PROSE)
+    rounded = saltern_logprobs(smol, tokens, quantization=quantization)
+    assert mean_kl(saltern_logprobs(smol, tokens), rounded) < most
+
+
+@pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.6), ("int4", 5.0)])
+def test_a_quantized_model_is_small_and_answers(smol, quantization, bits):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with LLM(str(smol), quantization=quantization) as llm:
+        (result,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=12))
+        assert 8 * llm.served.info.weight_bytes / 134_515_008 < bits
+    assert "Paris" in result.outputs[0].text
