@@ -1,5 +1,6 @@
 import pytest
 
+from saltern.backends.cpu.backend import CpuBackend
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
 from saltern.text.tokenizer import Tokenizer
@@ -20,8 +21,8 @@ def vocabulary(tiny_model, model):
 def make_rig(model, vocabulary):
     rigs = []
 
-    def make(**options):
-        rigs.append(Rig(model, vocabulary, **options))
+    def make(threads=1, **options):
+        rigs.append(Rig(CpuBackend(model, threads=threads), vocabulary, **options))
         return rigs[-1]
 
     yield make

@@ -5,13 +5,13 @@ import struct
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from saltern.backends.cpu.backend import CpuBackend
 from saltern.contracts.errors import EngineError
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import no_progress
-from saltern.contracts.request import Request, Sampling
+from saltern.contracts.request import Request, Sampling, SpecDecCounters
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
+from tests.engine.clock import Clock, cheap_rows
 
 EOS = 2
 
@@ -42,7 +42,8 @@ def bits(scores):
 class Recorder:
     """Passes every call to the real runner, holding the engine to its Capacity."""
 
-    def __init__(self, runner, capacity):
+    def __init__(self, runner, capacity, clock):
+        self.clock = clock
         self.runner = runner
         self.capacity = capacity
         self.fingerprint = runner.fingerprint
@@ -66,6 +67,7 @@ class Recorder:
         written = [b for s in slices for b in s.blocks[s.start // size : (s.stop - 1) // size + 1]]
         assert len(set(written)) == len(written)
         self.steps.append([(s.start, s.stop) for s in slices])
+        self.clock.run(slices)
         self.runner.forward(slices)
 
     def close(self):
@@ -100,6 +102,9 @@ class Answer:
         assert all(delta.finish_reason is None for delta in earlier)
         return last.finish_reason, last.stop_reason
 
+    def counters(self, choice=0):
+        return self.of(choice)[-1].spec_dec_counters or SpecDecCounters()
+
     def choice(self, choice):
         """Everything about a choice that must not vary."""
         scores = [entry for delta in self.of(choice) for entry in bits(delta.scores)]
@@ -111,18 +116,33 @@ class Answer:
 
 
 class Rig:
-    def __init__(self, model, vocabulary, *, blocks=64, threads=1, block_size=16, **options):
-        backend = CpuBackend(model, threads=threads)
+    """`step_ms` gives the time that a step of so many rows takes on the engine's clock."""
+
+    def __init__(
+        self,
+        backend,
+        vocabulary,
+        *,
+        max_positions=512,
+        blocks=64,
+        block_size=16,
+        speculative="none",
+        step_ms=cheap_rows,
+        **options,
+    ):
         size_bytes = blocks * block_size * backend.footprint.kv_bytes_per_token
         options = EngineOptions(kv_cache_size=size_bytes, block_size=block_size, **options)
-        plan = plan_memory(backend, options, max_positions=model.max_positions, usable_bytes=2**34)
-        self.runner = Recorder(backend.load(plan.capacity, no_progress), plan.capacity)
+        plan = plan_memory(backend, options, max_positions=max_positions, usable_bytes=2**34)
+        self.clock = Clock(step_ms)
+        self.runner = Recorder(backend.load(plan.capacity, no_progress), plan.capacity, self.clock)
         self.engine = Engine(
             self.runner,
             plan,
             vocabulary=vocabulary,
             eos_token_ids=frozenset({EOS}),
             prefix_caching=options.enable_prefix_caching,
+            speculative=speculative == "ngram",
+            clock=self.clock,
         )
         self.answers = defaultdict(Answer)
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from saltern.backends.cpu.library import available_tiers
-from tests.engine.rig import make_prompt, make_request
+from tests.engine.clock import cheap_rows, int4, sixteen_bit
+from tests.engine.rig import EOS, make_prompt, make_request
 
 CONTEXT = 128
 
@@ -37,31 +38,70 @@ def random_request(pick):
     )
 
 
-def run_in_a_crowd(make_rig, alone, pick, count):
+def repetitive_request(pick):
+    """It keeps to a few tokens, so that some guesses are right and some are wrong."""
+    request = random_request(pick)
+    few = [(token, pick.choice([40.0, 42.0])) for token in pick.sample(range(300, 306), 3)]
+    room = CONTEXT + 1 - len(request.prompt)
+    max_tokens = min(pick.choice([30, 60, room]), room)
+    sampling = replace(
+        request.sampling,
+        max_tokens=max_tokens,
+        min_tokens=pick.choice([0, max_tokens // 2]),
+        logit_bias=(*few, (EOS, pick.choice([0.0, 40.0]))),
+    )
+    return replace(request, sampling=sampling)
+
+
+def run_in_a_crowd(make_rig, alone, pick, requests, *, budgets, **options):
     block_size = pick.choice([16, 16, 32, 64])
     rig = make_rig(
         block_size=block_size,
         blocks=CONTEXT // block_size + pick.choice([0, 1, 4, 40]),
         max_model_len=CONTEXT,
-        max_num_batched_tokens=pick.choice([1, 7, 33, 256]),
+        max_num_batched_tokens=pick.choice(budgets),
         max_num_seqs=pick.choice([1, 3, 8, 64]),
         enable_prefix_caching=pick.random() < 0.75,
         threads=pick.choice([1, 2, 3]),
+        **options,
     )
     kept = []
-    for _ in range(count):
-        kept.append(rig.add(random_request(pick)))
+    for request in requests:
+        kept.append(rig.add(request))
         rig.step(pick.choice([0, 0, 1, 3, 15]))
         if pick.random() < 0.2:
             rig.engine.abort(kept.pop(pick.randrange(len(kept))))
     rig.drain()
     for group in kept:
         assert rig.answers[group].exact() == alone(group.request).exact()
+    return [rig.answers[group].counters(i) for group in kept for i in range(group.request.n)]
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_nothing_around_a_request_changes_its_bits(make_rig, alone, seed):
-    run_in_a_crowd(make_rig, alone, random.Random(seed), count=8)
+    pick = random.Random(seed)
+    run_in_a_crowd(
+        make_rig,
+        alone,
+        pick,
+        [random_request(pick) for _ in range(8)],
+        budgets=[1, 7, 33, 256],
+        speculative=pick.choice(["ngram", "none"]),
+        step_ms=pick.choice([cheap_rows, sixteen_bit, int4]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drafts_change_no_bit(make_rig, alone, seed):
+    pick = random.Random(seed)
+    requests = [repetitive_request(pick) for _ in range(6)]
+
+    counters = run_in_a_crowd(
+        make_rig, alone, pick, requests, budgets=[7, 33, 256], speculative="ngram"
+    )
+
+    assert any(each.accepted for each in counters)
+    assert any(each.rejected for each in counters)
 
 
 @pytest.mark.parametrize("tier", available_tiers())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.rig import make_request
+from tests.engine.rig import make_prompt, make_request
 
 
 def test_running_streams_get_a_token_in_every_step_of_a_long_prompt(make_rig):
@@ -14,7 +14,41 @@ def test_running_streams_get_a_token_in_every_step_of_a_long_prompt(make_rig):
     rig.step(10)
 
     assert len(rig.answers[stream].tokens()) == 11
-    assert rig.runner.steps[-1] == [(13, 14), (135, 150)]
+    (latest, (start, stop)) = rig.runner.steps[-1]
+    assert (latest, stop - start) == ((13, 14), 15)
+
+
+@pytest.mark.parametrize("cached", [0, 96])
+def test_a_short_prompt_overtakes_a_long_one(make_rig, alone, cached):
+    rig, history = make_rig(max_num_batched_tokens=32), make_prompt(cached, seed=1)
+    rig.run(make_request((*history, 7), max_tokens=1))
+    long, short = make_request(400), make_request(history + make_prompt(20), max_tokens=1)
+    group = rig.add(long)
+    rig.step()
+    arrived = len(rig.runner.steps)
+
+    (answer,) = rig.run(short)
+
+    assert answer.last_step == arrived + 1
+    assert [answer.exact(), rig.answers[group].exact()] == [alone(r).exact() for r in (short, long)]
+
+
+def test_short_prompts_do_not_starve_a_long_one(make_rig):
+    rig = make_rig(max_num_batched_tokens=32)
+    long = rig.add(make_request(320, max_tokens=1))
+
+    rig.run(*(make_request(make_prompt(32, seed), max_tokens=1) for seed in range(30)))
+
+    assert rig.answers[long].last_step <= 2 * 10
+
+
+def test_a_short_prompt_waits_for_the_part_of_a_long_one_that_it_shares(make_rig):
+    rig, long = make_rig(max_num_batched_tokens=64), make_request(400, max_tokens=1)
+
+    first, second = rig.run(long, make_request((*long.prompt[:96], 7), max_tokens=1))
+
+    assert rig.runner.rows == 400 + 1
+    assert second.last_step == 3 < first.last_step
 
 
 @pytest.mark.parametrize("caching", [True, False])

@@ -83,15 +83,19 @@ def test_choices_that_end_at_different_times_reach_a_late_reader(server):
 
 
 def test_usage_counts_the_prompt_once(server):
-    ask = {"prompt": list(range(1000, 1100)), "n": 5, "max_tokens": 3, "ignore_eos": True}
+    ask = {"prompt": list(range(1000, 1100)), "n": 5, "max_tokens": 2, "ignore_eos": True}
     cold = server.reply(COMPLETIONS, **ask)["usage"]
     warm = server.reply(COMPLETIONS, **ask)["usage"]
     last = server.chunks(COMPLETIONS, **ask, stream_options=USAGE)[-1]
     assert cold == {
         "prompt_tokens": 100,
-        "completion_tokens": 15,
-        "total_tokens": 115,
+        "completion_tokens": 10,
+        "total_tokens": 110,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": 0,
+            "rejected_prediction_tokens": 0,
+        },
     }
     assert warm == cold | {"prompt_tokens_details": {"cached_tokens": 96}}
     assert (last["choices"], last["usage"]) == ([], warm)

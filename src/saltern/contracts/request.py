@@ -59,6 +59,18 @@ class PromptReport:
     scores: tuple[TokenScore, ...] | None = None  # of every prompt token but the first
 
 
+@dataclass(frozen=True, slots=True)
+class SpecDecCounters:
+    """What became of the tokens drafted for one choice. It depends on timing and load."""
+
+    accepted: int = 0  # they are in the output
+    rejected: int = 0  # computed, and thrown away
+
+    @property
+    def drafted(self) -> int:
+        return self.accepted + self.rejected
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
     """The new tokens of one choice. Tokens that may begin a stop string come later, whole."""
@@ -70,3 +82,4 @@ class Delta:
     finish_reason: FinishReason | None = None  # set once, on the choice's last delta
     stop_reason: str | int | None = None  # the caller's stop string or stop token that matched
     prompt: PromptReport | None = None
+    spec_dec_counters: SpecDecCounters | None = None  # the choice's totals, once it has any

@@ -43,6 +43,35 @@ class KvCache:
         blocks.extend(pool.allocate() for _ in range(missing))
         return True
 
+    def lend(self, sequence: Sequence) -> bool:
+        """Make room for one drafted token, if that takes no block from anyone."""
+        if len(sequence.tokens) == len(sequence.blocks) * self.block_size:
+            if not self.pool.available:
+                return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give back the blocks that held only rejected drafts."""
+        kept = blocks_for(sequence.computed, self.block_size)
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
+
+    def uncomputed(self, sequence: Sequence) -> int:
+        """Count the tokens that a waiting sequence would have to compute if it started now."""
+        hits = [] if sequence.blocks else self._known_prefix(sequence)
+        return len(sequence.tokens) - sequence.computed - len(hits) * self.block_size
+
+    def will_share(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Tell whether a sequence could use the next block that `leader` fills."""
+        size = self.block_size
+        index = leader.computed // size
+        return (
+            self._prefix_caching
+            and min(len(sequence.tokens), len(leader.tokens)) // size > index
+            and sequence.hash(index, size) == leader.hash(index, size)
+        )
+
     def fork(self, sequence: Sequence, choice: int) -> Sequence:
         """Share every block with a new choice. The partial one is copied when it is written."""
         self.pool.share(sequence.blocks)
@@ -55,27 +84,27 @@ class KvCache:
 
     def publish(self, sequence: Sequence, work: Slice) -> None:
         """Offer the blocks that a slice is about to fill, for later slices of its step to read."""
-        for index in self._filled_by(work):
+        for index in self._filled(work.start, work.stop):
             self.pool.publish(sequence.blocks[index], sequence.hash(index, self.block_size))
 
-    def commit(self, sequence: Sequence, work: Slice) -> None:
-        """Count a slice as computed, and trade each block that it repeated for the original.
+    def commit(self, sequence: Sequence, stop: int) -> None:
+        """Count `tokens[:stop]` as computed, and trade each repeated block for the original.
 
         So whoever holds a cached block holds its parents too, and they cannot be evicted first.
         """
-        sequence.computed = work.stop
-        for index in self._filled_by(work):
+        start, sequence.computed = sequence.computed, stop
+        for index in self._filled(start, stop):
             block = sequence.blocks[index]
-            original = self.pool.publish(block, sequence.hashes[index])
+            original = self.pool.publish(block, sequence.hash(index, self.block_size))
             if original != block:
                 self.pool.share([original])
                 self.pool.release([block])
                 sequence.blocks[index] = original
 
-    def _filled_by(self, work: Slice) -> range:
+    def _filled(self, start: int, stop: int) -> range:
         if not self._prefix_caching:
             return range(0)
-        return range(work.start // self.block_size, work.stop // self.block_size)
+        return range(start // self.block_size, stop // self.block_size)
 
     def _known_prefix(self, sequence: Sequence) -> list[int]:
         """Find the blocks that a sequence need not compute: in the cache, or else a sibling's."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
@@ -10,10 +12,13 @@ from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request
+from saltern.engine.drafts import add_drafts
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.rules import Rules
-from saltern.engine.scheduler import Scheduler, Step
+from saltern.engine.scheduler import Scheduler
 from saltern.engine.sequence import Group, Sequence
+from saltern.engine.step import Step
+from saltern.engine.timing import StepCost
 from saltern.formats.vocabulary import Vocabulary
 
 Event = tuple[Group, Delta | EngineError]
@@ -42,13 +47,18 @@ class Engine:
         vocabulary: Vocabulary,
         eos_token_ids: frozenset[int],
         prefix_caching: bool,
+        speculative: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._runner = runner
         self._max_model_len = plan.capacity.max_model_len
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset(t for t in eos_token_ids if 0 <= t < len(vocabulary.pieces))
         self._cache = KvCache(plan.capacity, runner.copy_block, prefix_caching=prefix_caching)
-        self._scheduler = Scheduler(self._cache, plan.capacity)
+        self._speculative = speculative
+        self._clock = clock
+        self._cost = StepCost()
+        self._scheduler = Scheduler(self._cache, plan.capacity, self._cost)
         self._open: set[Group] = set()
         self._last_rules: Rules | None = None
 
@@ -84,9 +94,14 @@ class Engine:
         """Run one forward pass, and return what there is to tell."""
         if self.idle:
             return []
+        started_s = self._clock()
         step = self._scheduler.schedule()
+        if self._speculative:
+            add_drafts(step, self._cache, self._cost)
         self._runner.forward(step.slices)
-        return self._record(step)
+        events = self._record(step)
+        self._cost.observe(step.work, self._clock() - started_s)
+        return events
 
     def load(self) -> Load:
         pool, running = self._cache.pool, self._scheduler.running_requests
@@ -107,7 +122,7 @@ class Engine:
     def _record(self, step: Step) -> list[Event]:
         asked, row = _Questions(), 0
         for sequence, work in zip(step.sequences, step.slices, strict=True):
-            self._cache.commit(sequence, work)
+            self._cache.commit(sequence, work.stop - sequence.drafted)
             if work.wanted:
                 self._ask(asked, sequence, work, row)
                 row += work.wanted
@@ -124,6 +139,11 @@ class Engine:
         """Put a slice's logits to use, from `row` on: each scores or picks the token after it."""
         group, tokens = sequence.group, sequence.tokens
         sampling = group.request.sampling
+        if sequence.output.length:
+            for offset in range(work.wanted):  # the latest token, then each drafted one
+                length = work.stop - work.wanted + 1 + offset
+                asked.draws.append((sequence, sequence.draw(row + offset, length)))
+            return
         if sampling.prompt_logprobs is not None:
             following = tokens[work.stop - work.wanted + 1 : work.stop + 1]
             for offset, token in enumerate(following):
@@ -131,12 +151,11 @@ class Engine:
                 asked.prompt_scores.append((group, score))
         if work.stop < len(tokens):
             return
-        twins = self._scheduler.fork(sequence) if sequence.output.length == 0 else ()
-        for choice in (sequence, *twins):
+        for choice in (sequence, *self._scheduler.fork(sequence)):
             if sampling.max_tokens == 0:
                 asked.prompt_only.append(choice)
             else:
-                asked.draws.append((choice, choice.draw(row + work.wanted - 1)))
+                asked.draws.append((choice, choice.draw(row + work.wanted - 1, work.stop)))
 
     def _score_prompts(self, asked: list[tuple[Group, Score]], events: list[Event]) -> None:
         scores = self._runner.score([score for _, score in asked]) if asked else []
@@ -147,18 +166,44 @@ class Engine:
                 group.prompt_scores.append(score)
 
     def _extend(self, asked: list[tuple[Sequence, Draw]], events: list[Event]) -> None:
-        """Draw each sequence's next token, and score it if its request wants that."""
+        """Draw each sequence's next tokens, and score them if its request wants that.
+
+        Each is drawn as it would be without a draft, so a draft decides only how many are kept.
+        """
         draws = [draw for _, draw in asked]
         tokens = self._runner.sample(draws) if draws else []
         scores = self._score_draws(draws, tokens)
+        spent = None  # a sequence whose remaining draws follow a wrong guess, or its end
         for index, ((sequence, draw), token) in enumerate(zip(asked, tokens, strict=True)):
+            if sequence is spent or sequence.group.finished:  # a sibling may have failed
+                continue
             score = scores.get(index)
             if token == NO_TOKEN or (score is None and draw.sampling.logprobs is not None):
                 self._fail(sequence.group, events)
-            elif not sequence.group.finished:  # a sibling may have failed
+                continue
+            if not (sequence.drafted and self._verify(sequence, token)):
                 sequence.tokens.append(token)
-                if (delta := sequence.output.push(token, score)) is not None:
-                    self._emit(sequence, delta, events)
+                spent = sequence
+            if (delta := sequence.output.push(token, score)) is not None:
+                self._emit(sequence, delta, events)
+                if delta.finish_reason is not None:
+                    spent = sequence
+
+    def _verify(self, sequence: Sequence, token: int) -> bool:
+        """Accept the first drafted token if it is the one drawn, or else drop the whole draft."""
+        if sequence.tokens[sequence.computed] != token:
+            self._drop_draft(sequence)
+            return False
+        sequence.drafted -= 1
+        sequence.output.count_drafts(accepted=1)
+        self._cache.commit(sequence, sequence.computed + 1)
+        return True
+
+    def _drop_draft(self, sequence: Sequence) -> None:
+        sequence.output.count_drafts(rejected=sequence.drafted)
+        del sequence.tokens[sequence.computed :]
+        sequence.drafted = 0
+        self._cache.trim(sequence)
 
     def _score_draws(self, draws: list[Draw], tokens: list[int]) -> dict[int, TokenScore | None]:
         asked = {
@@ -176,6 +221,9 @@ class Engine:
             scored = group.request.sampling.prompt_logprobs is not None
             scores = tuple(group.prompt_scores) if scored else None
             delta = replace(delta, prompt=PromptReport(group.cached_tokens or 0, scores))
+        if sequence.drafted and delta.finish_reason is not None:
+            self._drop_draft(sequence)
+            delta = replace(delta, spec_dec_counters=sequence.output.counters)
         events.append((group, delta))
         if delta.finish_reason is not None:
             self._remove(sequence)

@@ -1,65 +1,41 @@
 """Decides which tokens each step computes.
 
 There are no phases: a sequence has tokens known and tokens computed, and a step narrows the gap.
-Running sequences are served oldest first, and one is admitted only when all the others catch up
-within the step. Three things follow:
+Streams, which are one token behind, come first. Prompts get what they leave, and one is admitted
+only when all the others catch up within the step, or else to overtake a long one. So:
 
-- Only the youngest can be more than a token behind, so running streams come before any prompt.
-- Every prefix that is under way is in the cache by the time the next sequence looks, so requests
-  that arrive together compute it once, and none has to wait on another in particular.
+- At most two running sequences are more than a token behind.
+- Every prefix that is under way is in the cache by the time a sequence that shares it looks, so
+  requests that arrive together compute it once.
 - The oldest is never preempted and the pool holds one full context, so work always completes.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
-from saltern.backends.runner import Capacity, Slice
+from saltern.backends.runner import Capacity
 from saltern.engine.blocks import blocks_for
 from saltern.engine.cache import KvCache
 from saltern.engine.sequence import Group, Sequence
-
-
-@dataclass(slots=True)
-class Step:
-    """The slices of one forward pass, and what is left of its budget."""
-
-    rows_left: int
-    wanted_left: int
-    sequences: list[Sequence] = field(default_factory=list)
-    slices: list[Slice] = field(default_factory=list)
-    caught_up: bool = True  # whether every slice reaches its sequence's last known token
-
-    @property
-    def has_room(self) -> bool:
-        return self.caught_up and self.rows_left > 0 and self.wanted_left > 0
-
-    def add(self, sequence: Sequence) -> Slice:
-        """Give a sequence as much of the budget as it can use."""
-        start, known, first_wanted = sequence.computed, len(sequence.tokens), sequence.first_wanted
-        stop = min(known, start + self.rows_left, first_wanted + self.wanted_left)
-        work = Slice(sequence.tokens, sequence.blocks, start, stop, max(0, stop - first_wanted))
-        self.rows_left -= stop - start
-        self.wanted_left -= work.wanted
-        self.caught_up = stop == known
-        self.sequences.append(sequence)
-        self.slices.append(work)
-        return work
+from saltern.engine.step import Step
+from saltern.engine.timing import StepCost
 
 
 class Scheduler:
     """Requests wait in a queue, then take turns to move their sequences into the running slots."""
 
-    def __init__(self, cache: KvCache, capacity: Capacity) -> None:
+    def __init__(self, cache: KvCache, capacity: Capacity, cost: StepCost) -> None:
         self._cache = cache
         self._capacity = capacity
-        # Each running sequence is sure of a row and its logits in every step.
+        self._cost = cost
+        # Each stream is sure of a row and its logits in every step.
         self._slots = min(capacity.max_slices, capacity.max_rows, capacity.max_wanted)
         self._queue: OrderedDict[Group, None] = OrderedDict()
         self._turns: OrderedDict[Group, None] = OrderedDict()  # those with waiting sequences
         self._running: list[Sequence] = []  # oldest first
         self._too_big: Sequence | None = None  # not worth another try until blocks are released
+        self._overtook = False  # whether a short prompt went before a long one in the last step
 
     @property
     def running_requests(self) -> int:
@@ -92,15 +68,40 @@ class Scheduler:
     def schedule(self) -> Step:
         self._share_slots()
         self._grow()
-        step = Step(self._capacity.max_rows, self._capacity.max_wanted)
-        for sequence in self._running:
+        prompts = [sequence for sequence in self._running if not sequence.streaming]
+        while len(prompts) == 1 and self._overtake(prompts[0]):
+            if not self._running[-1].streaming:
+                prompts.append(self._running[-1])
+        streams = [sequence for sequence in self._running if sequence not in prompts]
+        self._overtook = len(prompts) > 1 and not self._overtook  # by turns, so neither starves
+        step = Step(self._capacity, self._cost)
+        for sequence in streams:
             self._cache.publish(sequence, step.add(sequence))
+        for sequence in reversed(prompts) if self._overtook else prompts:
+            if step.has_room:
+                self._cache.publish(sequence, step.add(sequence))
         while step.has_room and len(self._running) < self._slots:
             group = self._next_turn()
             if group is None or not self._admit(group):
                 break  # skipping ahead would let small requests starve a large one
             self._cache.publish(self._running[-1], step.add(self._running[-1]))
+        if not step.work.prompt_rows:
+            for sequence in step.sequences:
+                sequence.steady = True
         return step
+
+    def _overtake(self, long: Sequence) -> bool:
+        """Admit the next in line beside a long prompt, if it is short and needs none of that."""
+        max_rows = self._capacity.max_rows
+        if len(long.tokens) - long.computed <= max_rows or len(self._running) == self._slots:
+            return False
+        group = self._next_turn()
+        return (
+            group is not None
+            and not self._cache.will_share(group.waiting[0], long)
+            and self._cache.uncomputed(group.waiting[0]) <= max_rows
+            and self._admit(group)
+        )
 
     def _next_turn(self) -> Group | None:
         """Pick the request with the fewest running sequences, in rotation among equals."""

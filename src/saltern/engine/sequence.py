@@ -8,6 +8,7 @@ from collections import deque
 from saltern.backends.runner import Draw
 from saltern.contracts.request import Request, TokenScore
 from saltern.engine.blocks import block_hash, root_hash
+from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
 from saltern.engine.stops import Output
 
@@ -25,6 +26,7 @@ class Group:
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1
         self.reported = False  # whether its PromptReport has gone out
+        self.phrases = Phrases(0)  # of the prompt; empty until a choice first guesses
         self.running: list[Sequence] = []
         self.waiting = deque([Sequence(self, 0, array("i", request.prompt))])
 
@@ -36,7 +38,18 @@ class Group:
 class Sequence:
     """One choice: the tokens known so far, of which the first `computed` are in `blocks`."""
 
-    __slots__ = ("blocks", "choice", "computed", "group", "hashes", "output", "tokens")
+    __slots__ = (
+        "blocks",
+        "choice",
+        "computed",
+        "drafted",
+        "group",
+        "guesser",
+        "hashes",
+        "output",
+        "steady",
+        "tokens",
+    )
 
     def __init__(self, group: Group, choice: int, tokens: array[int]) -> None:
         self.group = group
@@ -46,6 +59,14 @@ class Sequence:
         self.blocks = array("i")
         self.hashes: list[bytes] = []  # of its first full blocks; they outlast a preemption
         self.output = Output(group.rules.stops, group.request.sampling, choice)
+        self.steady = False  # whether it has had a step without prompts, and so has a usual gap
+        self.drafted = 0  # the last this many tokens are guesses; none are, between steps
+        self.guesser: Guesser | None = None
+
+    @property
+    def streaming(self) -> bool:
+        """Whether it has begun to answer, and has only its latest token to compute."""
+        return self.output.length > 0 and self.computed == len(self.tokens) - 1
 
     @property
     def first_wanted(self) -> int:
@@ -69,11 +90,10 @@ class Sequence:
         twin.computed, twin.blocks, twin.hashes = self.computed, self.blocks[:], self.hashes[:]
         return twin
 
-    def draw(self, row: int) -> Draw:
-        """Ask for the token that follows all the known ones."""
+    def draw(self, row: int, length: int) -> Draw:
+        """Ask for the token that follows `tokens[:length]`."""
         rules, request = self.group.rules, self.group.request
-        bias = rules.early_bias if self.output.length < request.sampling.min_tokens else rules.bias
-        tokens = self.tokens
-        return Draw(
-            row, request.sampling, self.choice, tokens, len(request.prompt), len(tokens), bias
-        )
+        prompt_length = len(request.prompt)
+        early = length - prompt_length < request.sampling.min_tokens
+        bias = rules.early_bias if early else rules.bias
+        return Draw(row, request.sampling, self.choice, self.tokens, prompt_length, length, bias)

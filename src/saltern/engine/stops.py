@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable
 
-from saltern.contracts.request import Delta, FinishReason, Sampling, TokenScore
+from saltern.contracts.request import Delta, FinishReason, Sampling, SpecDecCounters, TokenScore
 from saltern.formats.vocabulary import Vocabulary
 
 
@@ -62,12 +62,17 @@ class Output:
 
     def __init__(self, rules: StopRules, sampling: Sampling, choice: int) -> None:
         self.length = 0
+        self.counters: SpecDecCounters | None = None
         self._rules = rules
         self._sampling = sampling
         self._choice = choice
         self._open = b""  # the end of the text, as far as it begins a stop string
         self._held: deque[tuple[int, bytes, TokenScore | None]] = deque()
         self._held_bytes = 0
+
+    def count_drafts(self, *, accepted: int = 0, rejected: int = 0) -> None:
+        before = self.counters or SpecDecCounters()
+        self.counters = SpecDecCounters(before.accepted + accepted, before.rejected + rejected)
 
     def push(self, token: int, score: TokenScore | None) -> Delta | None:
         rules, sampling = self._rules, self._sampling
@@ -100,13 +105,20 @@ class Output:
             scores=scores,
             finish_reason=reason,
             stop_reason=stop_reason,
+            spec_dec_counters=self.counters,
         )
 
     def _release(self, keep_bytes: int) -> Delta | None:
         tokens, text, scores = self._take(keep_bytes)
         if not tokens:
             return None
-        return Delta(choice=self._choice, tokens=tokens, text=text, scores=scores)
+        return Delta(
+            choice=self._choice,
+            tokens=tokens,
+            text=text,
+            scores=scores,
+            spec_dec_counters=self.counters,
+        )
 
     def _take(
         self, keep_bytes: int

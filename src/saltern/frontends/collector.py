@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
+from saltern.contracts.request import Delta, PromptReport, Request, SpecDecCounters, TokenScore
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
 
 
@@ -45,6 +45,8 @@ class Collector:
         text = self._decoders[delta.choice].decode(delta.text, final=last)
         choice.extend(text, list(delta.tokens), entries)
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        if delta.spec_dec_counters is not None:
+            self._count_drafts(choice, delta.spec_dec_counters)
         self._open -= last
         self.output.completion_tokens += len(delta.tokens)
         self.output.finished = self._open == 0
@@ -59,6 +61,12 @@ class Collector:
         self.output.outputs = ranked[:n]
         for index, choice in enumerate(self.output.outputs):
             choice.index = index
+
+    def _count_drafts(self, choice: CompletionOutput, counters: SpecDecCounters) -> None:
+        before = choice.spec_dec_counters or SpecDecCounters()
+        self.output.accepted_prediction_tokens += counters.accepted - before.accepted
+        self.output.rejected_prediction_tokens += counters.rejected - before.rejected
+        choice.spec_dec_counters = counters
 
     def _add_prompt(self, report: PromptReport) -> None:
         self.output.cached_tokens = report.cached_tokens

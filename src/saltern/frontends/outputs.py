@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from saltern.contracts.request import FinishReason
+from saltern.contracts.request import FinishReason, SpecDecCounters
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class CompletionOutput:
     text_diff_offset: int = 0  # where text_diff starts in text, in characters
     token_ids_diff: list[int] = field(default_factory=list)
     logprobs_diff: list[dict[int, Logprob]] | None = None
-    spec_dec_counters: None = None  # there is no speculative decoding to count
+    spec_dec_counters: SpecDecCounters | None = None  # None until a token has been drafted
     # Joined on demand: appending to one string would copy all of it for every token.
     _text_parts: list[str] = field(default_factory=list, init=False)
 
@@ -71,4 +71,6 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     cached_tokens: int = 0
     completion_tokens: int = 0  # of every choice, those that best_of discarded too
+    accepted_prediction_tokens: int = 0  # drafted tokens, summed in the same way
+    rejected_prediction_tokens: int = 0
     finished: bool = False

@@ -111,10 +111,21 @@ class _Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    accepted_tokens: int = 0
+    rejected_tokens: int = 0
 
     def add_prompt(self, result: RequestOutput) -> None:
         self.prompt_tokens += len(result.prompt_token_ids)
         self.cached_tokens += result.cached_tokens
+
+    def add_output(self, result: RequestOutput, counted: "_Usage") -> None:
+        """Add what a result has gained since `counted`, and bring that up to date."""
+        self.completion_tokens += result.completion_tokens - counted.completion_tokens
+        self.accepted_tokens += result.accepted_prediction_tokens - counted.accepted_tokens
+        self.rejected_tokens += result.rejected_prediction_tokens - counted.rejected_tokens
+        counted.completion_tokens = result.completion_tokens
+        counted.accepted_tokens = result.accepted_prediction_tokens
+        counted.rejected_tokens = result.rejected_prediction_tokens
 
     def fields(self) -> dict[str, Any]:
         return {
@@ -122,6 +133,10 @@ class _Usage:
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self.accepted_tokens,
+                "rejected_prediction_tokens": self.rejected_tokens,
+            },
         }
 
 
@@ -131,7 +146,7 @@ def _whole_reply(dialect: Dialect, head: dict[str, Any], results: list[RequestOu
     reply = {**head, "choices": choices}
     for result in results:
         usage.add_prompt(result)
-        usage.completion_tokens += result.completion_tokens
+        usage.add_output(result, _Usage())
         reply |= dialect.prompt_fields(result)
         for out in result.outputs:
             part = Part(len(choices), result, out, out.text, out.token_ids, out.logprobs, True)
@@ -161,6 +176,7 @@ class _Stream:
     async def _chunks(self, prompt_number: int, job: Job) -> Events:
         first_index = prompt_number * job.request.n
         started: set[int] = set()
+        counted = _Usage()
         async with self._window, aclosing(self._model.stream(job)) as updates:
             async for result, out in updates:
                 if not started:
@@ -169,7 +185,7 @@ class _Stream:
                     for opening in self._dialect.openings():
                         yield self._chunk(opening, **beside)
                         beside = {}
-                self._usage.completion_tokens += len(out.token_ids_diff)
+                self._usage.add_output(result, counted)
                 part = Part(
                     first_index + out.index,
                     result,

@@ -1,0 +1,58 @@
+"""The slices of one forward pass, and what is left of its budget."""
+
+from saltern.backends.runner import Capacity, Slice
+from saltern.engine.sequence import Sequence
+from saltern.engine.timing import StepCost, Work
+
+
+class Step:
+    def __init__(self, capacity: Capacity, cost: StepCost) -> None:
+        self.sequences: list[Sequence] = []
+        self.slices: list[Slice] = []
+        self.work = Work()
+        self._cost = cost
+        self._max_rows = self._rows_left = capacity.max_rows
+        self._steady = False  # whether any of its streams is
+        self._wanted_left = capacity.max_wanted
+        self._caught_up = True  # whether every slice reaches its sequence's last known token
+
+    @property
+    def has_room(self) -> bool:
+        return self._caught_up and self._rows_left > 0 and self._wanted_left > 0
+
+    def add(self, sequence: Sequence) -> Slice:
+        """Give a sequence as much of the budget as it can use, and at least one row."""
+        start = sequence.computed
+        if sequence.streaming:
+            stop, wanted = start + 1, 1
+            self.work.stream_rows += 1
+            self.work.stream_keys += start
+            self._steady |= sequence.steady
+        else:
+            stop = self._prompt_stop(sequence)
+            wanted = max(0, stop - sequence.first_wanted)
+            self.work.prompt_rows += stop - start
+            self.work.prompt_keys += (stop - start) * (start + stop - 1) // 2
+            self._caught_up = stop == len(sequence.tokens)
+        self._rows_left -= stop - start
+        self._wanted_left -= wanted
+        self.sequences.append(sequence)
+        self.slices.append(Slice(sequence.tokens, sequence.blocks, start, stop, wanted))
+        return self.slices[-1]
+
+    def add_draft(self, index: int) -> None:
+        """Lengthen a stream's slice by one row."""
+        piece = self.slices[index]
+        self.work.stream_rows += 1
+        self.work.stream_keys += piece.stop
+        piece.stop += 1
+        piece.wanted += 1
+        self._rows_left -= 1
+        self._wanted_left -= 1
+
+    def _prompt_stop(self, sequence: Sequence) -> int:
+        start, rows = sequence.computed, self._rows_left
+        # A burst of short prompts goes through in whole steps, which is fastest for all of them.
+        if self._steady or (self.work.stream_rows and len(sequence.tokens) > self._max_rows):
+            rows = min(rows, max(1, self._cost.prompt_rows(self.work, start)))
+        return min(len(sequence.tokens), start + rows, sequence.first_wanted + self._wanted_left)
