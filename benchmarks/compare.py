@@ -1,118 +1,140 @@
-"""Time saltern and its peers over HTTP, one server at a time, and print the ratios.
+"""Time saltern and its peers, one at a time and with speculation off, and print the ratios.
 
-The servers take turns in rounds, so that a change in the machine's speed falls on them all.
+They take turns in rounds, so that a change in the machine's speed falls on them all.
 """
 
 import argparse
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.llama_cpp import CACHE
-from benchmarks.process import running
-from benchmarks.results import Results
-from saltern.backends.machine import cpu_name, usable_cpus
+from benchmarks.arguments import common_parser, count
+from benchmarks.contenders import CONTENDERS, OPENVINO, OURS, QUANTIZATIONS, Contender, Setup
+from benchmarks.results import DEFAULT_FILE, Results, latest_runs
+from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.timing import BenchError, Target, Timing, time_workload
+from saltern.launch.timing import BenchError
 from saltern.launch.workloads import WARM_UP, WORKLOADS
 
 _LAG = 1.3
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    names = [contender.name for contender in CONTENDERS]
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument(
-        "--contenders",
-        nargs="+",
-        choices=names,
-        default=names,
-        metavar="NAME",
-        help=" ".join(names),
-    )
-    parser.add_argument("--rounds", type=int, default=2, help="default: %(default)s")
-    parser.add_argument("--threads", type=int, default=usable_cpus(), help="default: %(default)s")
-    parser.add_argument(
+    parser = common_parser("compare", __doc__, bits=list(QUANTIZATIONS))
+    add = parser.add_argument
+    names = " ".join(contender.name for contender in CONTENDERS)
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--contenders", nargs="+", default=["*"], metavar="GLOB", help=f"matched against: {names}")
+    add("--rounds", type=count, default=2, help="default: %(default)s")
+    add("--avx2", action="store_true", help="our AVX2 tier against llama.cpp built for AVX2")
+    add(
         "--drop-slow",
         action="store_true",
         help=f"after round one, skip a setting's workload if it took over {_LAG}x its peer's best",
     )
-    parser.add_argument(
+    add(
         "--output",
         type=Path,
-        default=CACHE / "results.jsonl",
+        default=DEFAULT_FILE,
         help="each result is appended here as it comes (default: %(default)s)",
     )
-    arguments = parser.parse_args()
-    if min(arguments.rounds, arguments.threads) < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    return arguments
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--resume", action="store_true", help="add what is missing to this setup's last run")
+    mode("--redo", action="store_true", help="replace the selected timings of that run")
+    mode("--report", action="store_true", help="only print the tables of each setup's last run")
+    return parser.parse_args()
+
+
+def select(arguments: argparse.Namespace) -> list[Contender]:
+    possible = [
+        each
+        for each in CONTENDERS
+        if each.bits in arguments.bits and not (arguments.avx2 and each.server == OPENVINO)
+    ]
+    for glob in arguments.contenders:
+        if not any(fnmatch(each.name, glob) for each in possible):
+            raise BenchError(f"{glob} matches none of: {' '.join(each.name for each in possible)}")
+    return [
+        each for each in possible if any(fnmatch(each.name, glob) for glob in arguments.contenders)
+    ]
+
+
+def open_run(arguments: argparse.Namespace) -> Results:
+    setup = Setup(model=arguments.model, threads=arguments.threads, avx2=arguments.avx2)
+    new = Results(datetime.now(UTC).isoformat(timespec="seconds"), cpu_name(), setup)
+    if (arguments.resume or arguments.redo) and arguments.output.exists():
+        return latest_runs(arguments.output).get((new.cpu, setup), new)
+    return new
+
+
+def lags(results: Results, contender: Contender, workload: str) -> bool:
+    """Whether a peer's setting is so far behind that peer's best that it will not win."""
+    kind = contender.server, contender.bits
+    own = results.fastest([contender], workload)
+    best = results.fastest((e for e in CONTENDERS if (e.server, e.bits) == kind), workload)
+    return bool(contender.server != OURS and own and best and own[0] > _LAG * best[0])
 
 
 def take_turn(
-    command: Sequence[str], workloads: Sequence[str]
-) -> Iterator[tuple[str, Timing | BenchError]]:
+    contender: Contender, setup: Setup, workloads: Sequence[str]
+) -> Iterator[Mapping[str, object]]:
     """A failure is a result too: one setting that does not work must not end a long run."""
     if not workloads:
         return
     try:
-        with running(command) as server:
-            target = Target(url=server.url)
-            time_workload(target, WARM_UP)
+        with contender.start(contender.prepare(setup)) as time:
+            time(WARM_UP)
             for name in workloads:
                 try:
-                    yield name, time_workload(target, WORKLOADS[name])
+                    yield {"workload": name, "wall_s": round(time(WORKLOADS[name]), 4)}
                 except BenchError as error:
-                    yield name, error
+                    yield {"workload": name, "error": str(error)}
     except BenchError as error:
-        yield from ((name, error) for name in workloads)
+        yield from ({"workload": name, "error": str(error)} for name in workloads)
 
 
-def compare(arguments: argparse.Namespace) -> int:
-    contenders = [each for each in CONTENDERS if each.name in arguments.contenders]
-    commands = {each: each.prepare(arguments.model, arguments.threads) for each in contenders}
-    results = Results(contenders, arguments.workloads)
-    conditions = {
-        "run": datetime.now(UTC).isoformat(timespec="seconds"),
-        "cpu": cpu_name(),
-        "threads": arguments.threads,
-        "model": arguments.model,
-    }
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    due = dict.fromkeys(contenders, arguments.workloads)
-    status = 0
+def compare(arguments: argparse.Namespace, results: Results) -> bool:
+    """Return whether every timing was taken."""
+    succeeded = True
     for number in range(1, arguments.rounds + 1):
-        for contender in contenders:
-            for workload, outcome in take_turn(commands[contender], due[contender]):
-                record = {"round": number, "contender": contender.name, "workload": workload}
-                if isinstance(outcome, Timing):
-                    results.add(contender, workload, outcome.wall_s)
-                    record["wall_s"] = round(outcome.wall_s, 4)
-                    record["median_ttft_s"] = round(outcome.first_token_s, 4)
-                else:
-                    record["error"], status = str(outcome), 1
+        for contender in select(arguments):
+            due = [
+                name
+                for name in arguments.workloads
+                if not (arguments.resume and results.has(contender, name, number))
+                and not (arguments.drop_slow and number > 1 and lags(results, contender, name))
+            ]
+            for outcome in take_turn(contender, results.setup, due):
+                record = {"round": number, "contender": contender.name, **outcome}
+                results.add(record)
+                results.save(record, arguments.output)
                 print(json.dumps(record), file=sys.stderr, flush=True)
-                with arguments.output.open("a") as output:
-                    print(json.dumps(conditions | record), file=output)
-        if arguments.drop_slow and number == 1:
-            due = {
-                each: [name for name in names if not results.lags(each, name, _LAG)]
-                for each, names in due.items()
-            }
-    title = "{model} on {cpu}, {threads} threads".format_map(conditions)
-    print(f"{title}, best of {arguments.rounds}", end="\n\n")
-    print(results.ratio_table(), results.time_table(), sep="\n\n")
-    return status
+                succeeded &= "error" not in record
+    return succeeded
+
+
+def print_tables(results: Results, contenders: Sequence[Contender], names: Sequence[str]) -> None:
+    tables = results.ratio_table(contenders, names), results.time_table(contenders, names)
+    print(results.title, *tables, sep="\n\n", end="\n\n")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.report:
+        for results in latest_runs(arguments.output).values():
+            print_tables(results, select(arguments), arguments.workloads)
+        return 0
+    results = open_run(arguments)
+    succeeded = compare(arguments, results)
+    shown = [each for each in CONTENDERS if each.bits in arguments.bits]
+    print_tables(results, shown, arguments.workloads)
+    return 0 if succeeded else 1
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(compare(parse_arguments()))
+        sys.exit(main(parse_arguments()))
     except SalternError as error:
         sys.exit(f"error: {error}")

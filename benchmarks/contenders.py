@@ -1,14 +1,30 @@
 """The servers and settings that are timed. A new precision or peer is a new row of CONTENDERS."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, openvino_peer
 from benchmarks.gguf_export import gguf_file
+from benchmarks.process import running
+from saltern.launch.timing import Target, time_workload
+from saltern.launch.workloads import Workload
 
-OURS = "saltern"
+OURS, LLAMA_CPP, OPENVINO = "saltern", "llama.cpp", "OpenVINO"
+QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
+GGUF_TYPES = {16: ("F16", "BF16"), 8: ("Q8_0",), 4: ("Q4_0",)}
+
+Timer = Callable[[Workload], float]
+"""Runs a workload, checks the work done, and returns the wall time in seconds."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setup:
+    model: str
+    threads: int
+    avx2: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,25 +32,36 @@ class Contender:
     name: str
     server: str
     bits: int  # only contenders with as many bits per weight are compared
-    # Given a model and a thread count, builds what is needed and returns the server's command.
-    # The server must take --host and --port, and answer /health with 200 once it is ready.
-    prepare: Callable[[str, int], list[str]]
+    prepare: Callable[[Setup], list[str]]  # builds what is needed, and returns a command
+    start: Callable[[Sequence[str]], AbstractContextManager[Timer]]  # runs that command
 
 
-def _saltern(model: str, threads: int) -> list[str]:
-    return [sys.executable, "-m", "saltern", "serve", model, "--threads", str(threads)]
-
-
-def _llama_server(precision: str, flags: list[str], model: str, threads: int) -> list[str]:
+def saltern_command(setup: Setup, *, bits: int, speculative: str = "none") -> list[str]:
     return [
-        str(llama_cpp.build() / "llama-server"),
-        *("--model", str(gguf_file(model, precision))),
-        *("--threads", str(threads), "--threads-batch", str(threads)),
-        *("-np", "16", "-c", "32768", *flags),
+        *(("env", "SALTERN_CPU_TIER=avx2") if setup.avx2 else ()),
+        *(sys.executable, "-m", "saltern", "serve", setup.model, "--threads", str(setup.threads)),
+        *("--quantization", QUANTIZATIONS[bits], "--speculative", speculative),
     ]
 
 
-_LLAMA_PRECISIONS = {"F16": 16, "BF16": 16}
+def llama_command(setup: Setup, *, precision: str, flags: Sequence[str]) -> list[str]:
+    return [
+        str(llama_cpp.build(avx2=setup.avx2) / "llama-server"),
+        *("--model", str(gguf_file(setup.model, precision))),
+        *("--threads", str(setup.threads), "--threads-batch", str(setup.threads), *flags),
+    ]
+
+
+def _openvino_command(setup: Setup, *, bits: int) -> list[str]:
+    return openvino_peer.worker_command(setup.model, bits, setup.threads)
+
+
+@contextmanager
+def _over_http(command: Sequence[str]) -> Iterator[Timer]:
+    with running(command) as server:
+        yield lambda workload: time_workload(Target(url=server.url), workload).wall_s
+
+
 _LLAMA_SETTINGS = {
     "": ["--no-kv-unified"],
     "-unified": ["--kv-unified"],
@@ -42,16 +69,18 @@ _LLAMA_SETTINGS = {
     "-unified-noflash": ["--kv-unified", "--flash-attn", "off"],
 }
 
-CONTENDERS = (
-    Contender("saltern", OURS, 16, _saltern),
-    *(
-        Contender(
-            f"llama-{precision.lower()}{suffix}",
-            "llama.cpp",
-            bits,
-            partial(_llama_server, precision, flags),
-        )
-        for precision, bits in _LLAMA_PRECISIONS.items()
-        for suffix, flags in _LLAMA_SETTINGS.items()
-    ),
-)
+
+def _contenders(bits: int) -> Iterator[Contender]:
+    name = OURS if bits == 16 else f"{OURS}-{QUANTIZATIONS[bits]}"
+    yield Contender(name, OURS, bits, partial(saltern_command, bits=bits), _over_http)
+    name = f"openvino-{openvino_peer.FORMATS[bits]}"
+    prepare = partial(_openvino_command, bits=bits)
+    yield Contender(name, OPENVINO, bits, prepare, openvino_peer.pipeline)
+    for precision in GGUF_TYPES[bits]:
+        for suffix, setting in _LLAMA_SETTINGS.items():
+            name, flags = f"llama-{precision.lower()}{suffix}", ["-np", "16", "-c", "32768"]
+            prepare = partial(llama_command, precision=precision, flags=flags + setting)
+            yield Contender(name, LLAMA_CPP, bits, prepare, _over_http)
+
+
+CONTENDERS = tuple(contender for bits in QUANTIZATIONS for contender in _contenders(bits))

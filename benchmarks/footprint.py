@@ -1,7 +1,6 @@
 """Measure how soon a second start answers, the memory it holds, and the size of an install."""
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
@@ -40,8 +39,7 @@ def measure_memory(model: str) -> str:
     with running(_serve(model)) as server:
         time_workload(Target(url=server.url), WORKLOADS["batch"])
         info, load = server.ask("/server_info"), server.ask("/load")
-        status = Path(f"/proc/{server.pid}/status").read_text()
-    peak = int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+        peak = server.peak_mib()
     weights = info["weight_bytes"] / _MIB
     blocks = load["used_kv_blocks"] + load["cached_kv_blocks"]
     kv = info["kv_cache_bytes"] * blocks / load["total_kv_blocks"] / _MIB

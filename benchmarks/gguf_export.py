@@ -1,13 +1,13 @@
 """Converts a SmolLM2 checkpoint to the GGUF files that llama.cpp reads."""
 
-import hashlib
 import sys
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from benchmarks.llama_cpp import CACHE
+from benchmarks import llama_cpp
+from benchmarks.commands import CACHE, model_key, run
 from saltern.contracts.errors import ModelError
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model
@@ -15,17 +15,16 @@ from saltern.formats.json_file import read_json
 
 
 def gguf_file(model: str, precision: str) -> Path:
-    """Return the model's file in F16 or BF16, converting it the first time."""
-    checkpoint = open_checkpoint(find_model(model))
-    sources = sorted({tensor.path for tensor in checkpoint.tensors.values()})
-    identity = repr([(str(source), source.stat().st_mtime_ns) for source in sources])
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
-    path = CACHE / "gguf" / f"{Path(model).name}-{digest}-{precision}.gguf"
+    """Return the model's file, making it the first time. llama-quantize makes the smaller types."""
+    path = CACHE / "gguf" / f"{model_key(model)}-{precision}.gguf"
     if not path.exists():
         print(f"Converting {model} to {path}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        _write(checkpoint, precision, partial)
+        if precision in ("F16", "BF16"):
+            _write(open_checkpoint(find_model(model)), precision, partial)
+        else:
+            run(llama_cpp.build() / "llama-quantize", gguf_file(model, "F16"), partial, precision)
         partial.rename(path)
     return path
 

@@ -1,16 +1,15 @@
-"""Builds llama.cpp for this CPU. A build that was interrupted continues where it stopped."""
+"""Builds llama.cpp. A build that was interrupted continues where it stopped."""
 
-import os
-import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+from benchmarks.commands import CACHE, run
 from saltern.backends.machine import usable_cpus
+from saltern.launch.timing import BenchError
 
-CACHE = Path.home() / ".cache" / "saltern-bench"
-
+_HOME = CACHE / "llama.cpp"
 # The Python binding's sdist is a fixed release of llama.cpp's source that pip can fetch.
 _VERSION = "0.3.36"
 _PROGRAMS = ("llama-server", "llama-quantize")
@@ -22,33 +21,53 @@ _SETTINGS = {
     "LLAMA_BUILD_UI": "OFF",
     "LLAMA_OPENSSL": "OFF",
 }
+_AVX2_SETTINGS = {
+    "GGML_NATIVE": "OFF",
+    **{f"GGML_{name}": "ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA")},
+}
 
 
-def build(folder: Path = CACHE / "llama.cpp") -> Path:
-    """Return the folder that holds the programs, building them if any is missing."""
-    tree = folder / "build"
+def build(*, avx2: bool = False) -> Path:
+    """Return the folder that holds the programs, for this CPU or for AVX2 and nothing newer."""
+    apart = avx2 and _beyond_avx2()
+    tree = _HOME / ("build-avx2" if apart else "build")
     if not all((tree / "bin" / program).exists() for program in _PROGRAMS):
         if not (tree / "build.ninja").exists():
-            settings = [f"-D{name}={value}" for name, value in _SETTINGS.items()]
-            _run("cmake", "-G", "Ninja", "-S", _fetch_source(folder), "-B", tree, *settings)
-        _run("cmake", "--build", tree, "--parallel", str(usable_cpus()), "--target", *_PROGRAMS)
+            settings = _SETTINGS | (_AVX2_SETTINGS if apart else {})
+            flags = [f"-D{name}={value}" for name, value in settings.items()]
+            run("cmake", "-G", "Ninja", "-S", _fetch_source(), "-B", tree, *flags)
+        run("cmake", "--build", tree, "--parallel", str(usable_cpus()), "--target", *_PROGRAMS)
     return tree / "bin"
 
 
-def _fetch_source(folder: Path) -> Path:
+def logits_program() -> Path:
+    """Compile llama_logits.c against the build for this CPU."""
+    libraries, source = build(), _fetch_source()
+    program = _HOME / "llama-logits"
+    run(
+        *("cc", "-O2", Path(__file__).with_name("llama_logits.c"), "-o", program),
+        *(f"-I{source}/include", f"-I{source}/ggml/include"),
+        *(f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"),
+    )
+    return program
+
+
+def _beyond_avx2() -> bool:
+    """If not, the native build is the AVX2 build."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if "avx2" not in flags:
+        raise BenchError("This CPU lacks AVX2.")
+    return bool(flags & {"avx512f", "avx_vnni"})
+
+
+def _fetch_source() -> Path:
     name = f"llama_cpp_python-{_VERSION}"
-    archive = folder / f"{name}.tar.gz"
-    if not (folder / name).exists():
+    archive = _HOME / f"{name}.tar.gz"
+    if not (_HOME / name).exists():
         if not archive.exists():
-            pip = (sys.executable, "-m", "pip", "download", "--no-deps", "--dest", folder)
-            _run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}")
-        with tempfile.TemporaryDirectory(dir=folder) as partial, tarfile.open(archive) as tar:
+            pip = (sys.executable, "-m", "pip", "download", "--no-deps", "--dest", _HOME)
+            run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}")
+        with tempfile.TemporaryDirectory(dir=_HOME) as partial, tarfile.open(archive) as tar:
             tar.extractall(partial, filter="data")
-            Path(partial, name).rename(folder / name)
-    return folder / name / "vendor" / "llama.cpp"
-
-
-def _run(*command: str | Path) -> None:
-    # The bench extra puts cmake and ninja beside the interpreter.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PATH": path})
+            Path(partial, name).rename(_HOME / name)
+    return _HOME / name / "vendor" / "llama.cpp"

@@ -1,6 +1,7 @@
 """Runs a server as a child process, for as long as it is measured."""
 
 import json
+import re
 import socket
 import subprocess
 import tempfile
@@ -9,6 +10,8 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
+from pathlib import Path
 from typing import Any
 
 from saltern.launch.timing import BenchError
@@ -23,14 +26,26 @@ class Server:
     url: str
     pid: int
 
-    def ask(self, path: str, body: object = None) -> Any:
+    def open(self, path: str, body: object = None) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(request, timeout=_START_S) as response:
+        response: HTTPResponse = direct.open(request, timeout=_START_S)
+        return response
+
+    def ask(self, path: str, body: object = None) -> Any:
+        with self.open(path, body) as response:
             return json.loads(response.read() or "null")
+
+    def peak_mib(self) -> float:
+        """The most memory that has been resident."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+
+    def reset_peak(self) -> None:
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
 
 
 @contextmanager

@@ -1,55 +1,115 @@
-"""The timings of one comparison, and the tables made from them."""
+"""The timings of a comparison: their file of JSON lines, and the tables made from them."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from benchmarks.contenders import OURS, Contender
+from benchmarks.commands import CACHE
+from benchmarks.contenders import OURS, Contender, Setup
+from saltern.launch.timing import BenchError
+
+DEFAULT_FILE = CACHE / "results.jsonl"
 
 
 @dataclass(slots=True)
 class Results:
-    contenders: Sequence[Contender]
-    workloads: Sequence[str]
-    best_s: dict[tuple[Contender, str], float] = field(default_factory=dict)
+    run: str  # when it began
+    cpu: str
+    setup: Setup
+    # By contender and workload, then by round. None is a failure.
+    walls_s: dict[tuple[str, str], dict[int, float | None]] = field(default_factory=dict)
 
-    def add(self, contender: Contender, workload: str, wall_s: float) -> None:
-        key = (contender, workload)
-        self.best_s[key] = min(wall_s, self.best_s.get(key, wall_s))
+    @property
+    def title(self) -> str:
+        tier = ", AVX2 only" if self.setup.avx2 else ""
+        return f"{self.setup.model} on {self.cpu}, {self.setup.threads} threads{tier}"
 
-    def lags(self, contender: Contender, workload: str, factor: float) -> bool:
-        """Whether a peer's setting took over `factor` times as long as that peer's best."""
-        if contender.server == OURS or (contender, workload) not in self.best_s:
-            return False
-        best_s, _ = min(self._times({contender.server}, contender.bits, workload))
-        return self.best_s[contender, workload] > factor * best_s
+    def add(self, record: Mapping[str, Any]) -> None:
+        """A new first round replaces every earlier timing of that contender and workload."""
+        rounds = self.walls_s.setdefault((record["contender"], record["workload"]), {})
+        if record["round"] == 1:
+            rounds.clear()
+        rounds[record["round"]] = record.get("wall_s")
 
-    def ratio_table(self) -> str:
-        peers = {contender.server for contender in self.contenders} - {OURS}
+    def save(self, record: Mapping[str, Any], path: Path) -> None:
+        conditions = {"run": self.run, "cpu": self.cpu, **dataclasses.asdict(self.setup)}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a") as output:
+            print(json.dumps({**conditions, **record}), file=output)
+
+    def has(self, contender: Contender, workload: str, number: int) -> bool:
+        return self.walls_s.get((contender.name, workload), {}).get(number) is not None
+
+    def fastest(self, contenders: Iterable[Contender], workload: str) -> tuple[float, str] | None:
+        """The best wall time among these, and whose it is."""
+        timings = (
+            (wall_s, contender.name)
+            for contender in contenders
+            for wall_s in self.walls_s.get((contender.name, workload), {}).values()
+            if wall_s is not None
+        )
+        return min(timings, default=None)
+
+    def race(self, contenders: Sequence[Contender], bits: int, workload: str) -> "Race | None":
+        entrants = [each for each in contenders if each.bits == bits]
+        ours = self.fastest((each for each in entrants if each.server == OURS), workload)
+        theirs = self.fastest((each for each in entrants if each.server != OURS), workload)
+        return Race(ours[0], *theirs) if ours and theirs else None
+
+    def ratio_table(self, contenders: Sequence[Contender], workloads: Sequence[str]) -> str:
         rows = []
-        for bits in dict.fromkeys(contender.bits for contender in self.contenders):
-            for workload in self.workloads:
-                ours = self._times({OURS}, bits, workload)
-                theirs = self._times(peers, bits, workload)
-                if ours and theirs:
-                    (ours_s, _), (theirs_s, winner) = min(ours), min(theirs)
-                    figures = f"{ours_s:.2f}", f"{theirs_s:.2f}", f"{theirs_s / ours_s:.2f}x"
-                    rows.append([workload, str(bits), *figures, winner])
+        for bits in dict.fromkeys(contender.bits for contender in contenders):
+            for workload in workloads:
+                if race := self.race(contenders, bits, workload):
+                    figures = f"{race.ours_s:.2f}", f"{race.peer_s:.2f}", f"{race.speed_up:.2f}x"
+                    rows.append([workload, str(bits), *figures, race.peer])
         header = ["Workload", "Bits", f"{OURS}, s", "Best peer, s", "Speed-up", "Peer's setting"]
         return _markdown(header, rows) if rows else "No workload was timed on both sides."
 
-    def time_table(self) -> str:
-        rows = []
-        for contender in self.contenders:
-            times = (self.best_s.get((contender, workload)) for workload in self.workloads)
-            rows.append([contender.name, *("failed" if s is None else f"{s:.2f}" for s in times)])
-        return _markdown(["Wall time, s", *self.workloads], rows)
-
-    def _times(self, servers: set[str], bits: int, workload: str) -> list[tuple[float, str]]:
-        return [
-            (wall_s, contender.name)
-            for (contender, timed), wall_s in self.best_s.items()
-            if contender.server in servers and contender.bits == bits and timed == workload
+    def time_table(self, contenders: Sequence[Contender], workloads: Sequence[str]) -> str:
+        rows = [
+            [contender.name, *(self._cell(contender, workload) for workload in workloads)]
+            for contender in contenders
+            if any((contender.name, workload) in self.walls_s for workload in workloads)
         ]
+        return _markdown(["Best wall time, s (runs)", *workloads], rows)
+
+    def _cell(self, contender: Contender, workload: str) -> str:
+        rounds = self.walls_s.get((contender.name, workload), {})
+        if timed := [wall_s for wall_s in rounds.values() if wall_s is not None]:
+            return f"{min(timed):.2f} ({len(timed)})"
+        return "failed" if rounds else "not run"
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    """saltern against the fastest peer, on one workload at one precision."""
+
+    ours_s: float
+    peer_s: float
+    peer: str
+
+    @property
+    def speed_up(self) -> float:
+        return self.peer_s / self.ours_s
+
+
+def latest_runs(path: Path) -> dict[tuple[str, Setup], Results]:
+    """The file's last run for each CPU and setup."""
+    runs: dict[tuple[str, Setup], Results] = {}
+    try:
+        for record in map(json.loads, path.read_text().splitlines()):
+            avx2 = record.get("avx2", False)
+            key = record["cpu"], Setup(model=record["model"], threads=record["threads"], avx2=avx2)
+            if key not in runs or runs[key].run != record["run"]:
+                runs[key] = Results(record["run"], *key)
+            runs[key].add(record)
+    except (OSError, ValueError, KeyError) as error:
+        raise BenchError(f"No results can be read from {path}: {error!r}") from error
+    return runs
 
 
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,0 +1,28 @@
+"""Where the peers and their models are kept, and how the commands that make them are run."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from saltern.formats.hub import find_model
+from saltern.launch.timing import BenchError
+
+CACHE = Path.home() / ".cache" / "saltern-bench"
+
+
+def model_key(model: str) -> str:
+    """A name for files made from a model. It changes when the weights do."""
+    sources = sorted(find_model(model).absolute().glob("*.safetensors"))
+    identity = repr([(str(source), source.stat().st_mtime_ns) for source in sources])
+    return f"{Path(model).name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+
+def run(*command: str | Path, variables: Mapping[str, str] | None = None) -> None:
+    # The bench extra puts cmake and ninja beside the interpreter.
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, **(variables or {})}
+    if status := subprocess.run(command, stdout=sys.stderr, env=environment).returncode:
+        raise BenchError(f"{' '.join(map(str, command))} ended with status {status}")

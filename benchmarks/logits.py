@@ -1,0 +1,58 @@
+"""Every position's logits for some windows of tokens, from each program whose quality is judged."""
+
+import subprocess
+from array import array
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from benchmarks import llama_cpp
+from saltern.backends.cpu.backend import CpuBackend
+from saltern.backends.runner import BLOCK_MULTIPLE, Capacity, Slice
+from saltern.contracts.progress import no_progress
+from saltern.launch.timing import BenchError
+
+Windows = npt.NDArray[np.int32]  # [windows, positions]
+Logits = npt.NDArray[np.float32]  # [positions, vocabulary], for one window
+
+
+def reference_logits(folder: Path, windows: Windows, threads: int) -> Iterator[Logits]:
+    """The checkpoint's own weights in float32 arithmetic, by code that neither side shares."""
+    import torch  # slow to import, and not needed once its results are cached
+    import transformers
+
+    torch.set_num_threads(threads)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for window in windows:
+        with torch.inference_mode():
+            logits = model(torch.tensor([window.tolist()]), use_cache=False).logits[0]
+        yield logits.numpy()
+
+
+def saltern_logits(backend: CpuBackend, windows: Windows) -> Iterator[Logits]:
+    length = windows.shape[1]
+    blocks = array("i", range(-(-length // BLOCK_MULTIPLE)))
+    capacity = Capacity(
+        max_model_len=length,
+        max_slices=1,
+        max_rows=length,
+        max_wanted=length,
+        block_size=BLOCK_MULTIPLE,
+        blocks=len(blocks),
+    )
+    with closing(backend.load(capacity, no_progress)) as runner:
+        for window in windows:
+            runner.forward([Slice(array("i", window.tolist()), blocks, 0, length, length)])
+            yield np.stack([runner.logits(row) for row in range(length)])
+
+
+def llama_logits(file: Path, windows: Windows, threads: int) -> Iterator[Logits]:
+    """With llama.cpp's default settings, so its rounding of activations counts as ours does."""
+    command = [str(llama_cpp.logits_program()), str(file), str(threads), str(windows.shape[1])]
+    done = subprocess.run(command, input=windows.tobytes(), stdout=subprocess.PIPE)
+    if done.returncode:
+        raise BenchError(f"llama.cpp ended with status {done.returncode} on {file}")
+    yield from np.frombuffer(done.stdout, np.float32).reshape(*windows.shape, -1)

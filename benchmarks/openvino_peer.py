@@ -1,0 +1,110 @@
+"""Install OpenVINO GenAI in an environment of its own, and export a model for it.
+
+The comparison does both when it needs them. Steps that have finished are not repeated.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from benchmarks.commands import CACHE, model_key, run
+from saltern.contracts.errors import SalternError
+from saltern.contracts.options import DEFAULT_MODEL
+from saltern.formats.hub import find_model
+from saltern.launch.timing import BenchError
+from saltern.launch.workloads import Workload
+
+FORMATS = {16: "fp16", 8: "int8", 4: "int4"}
+
+_HOME = CACHE / "openvino"
+_TORCH = "torch==2.13.0"
+_PACKAGES = ("openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "nncf==3.4.0")
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "CI": "true"}
+
+
+def install() -> Path:
+    """Return the folder that holds the environment's programs."""
+    venv = _HOME / "venv"
+    record, wanted = venv / "installed.txt", " ".join([_TORCH, *_PACKAGES])
+    if not record.exists() or record.read_text() != wanted:
+        run(sys.executable, "-m", "venv", venv)
+        pip = (venv / "bin" / "python", "-m", "pip", "--quiet")
+        run(*pip, "install", "--no-compile", _TORCH)  # first, or the exporter picks the newest
+        run(*pip, "install", "--no-compile", _TORCH, *_PACKAGES)
+        # Without the first, its users fall back to stubs. The second serves only vision models,
+        # and does not import beside a CPU build of torch.
+        run(*pip, "uninstall", "--yes", "openvino-telemetry", "torchvision")
+        record.write_text(wanted)
+    return venv / "bin"
+
+
+def export(model: str, bits: int) -> Path:
+    folder = _HOME / f"{model_key(model)}-{FORMATS[bits]}"
+    if not folder.exists():
+        exporter = install() / "optimum-cli"
+        print(f"Exporting {model} to {folder}", file=sys.stderr)
+        unfinished = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        run(
+            *(exporter, "export", "openvino", "--model", find_model(model)),
+            *("--task", "text-generation-with-past", "--weight-format", FORMATS[bits]),
+            *(("--group-size", "64", "--ratio", "1.0") if bits == 4 else ()),
+            unfinished,
+            variables=_OFFLINE,
+        )
+        unfinished.rename(folder)
+    return folder
+
+
+def worker_command(model: str, bits: int, threads: int) -> list[str]:
+    worker = Path(__file__).with_name("openvino_worker.py")
+    return [str(install() / "python"), "-P", str(worker), str(export(model, bits)), str(threads)]
+
+
+@contextmanager
+def pipeline(command: Sequence[str]) -> Iterator[Callable[[Workload], float]]:
+    """Yield a function that runs a workload in the worker and returns its wall time."""
+    pipe = subprocess.PIPE
+    environment = os.environ | _OFFLINE
+    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, env=environment) as child:
+        try:
+            yield partial(_time, child)
+        finally:
+            child.kill()
+
+
+def _time(child: subprocess.Popen[bytes], workload: Workload) -> float:
+    assert child.stdin and child.stdout
+    job = {"prompts": workload.draw_prompts(), "n": workload.n, "new_tokens": workload.new_tokens}
+    try:
+        child.stdin.write(json.dumps(job).encode() + b"\n")
+        reply = json.loads(child.stdout.readline())
+    except (OSError, ValueError) as error:
+        raise BenchError("OpenVINO gave no result; its messages are above") from error
+    wanted = workload.requests * workload.n * workload.new_tokens
+    if reply["tokens"] != wanted:
+        raise BenchError(f"asked for {wanted} new tokens, but OpenVINO made {reply['tokens']}")
+    return float(reply["wall_s"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.openvino_peer", description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    parser.add_argument("--bits", nargs="+", type=int, choices=list(FORMATS), default=list(FORMATS))
+    arguments = parser.parse_args()
+    for bits in arguments.bits:
+        print(export(arguments.model, bits), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SalternError as error:
+        sys.exit(f"error: {error}")
