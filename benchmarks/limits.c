@@ -12,7 +12,7 @@ float read_memory(const float *from, size_t bytes) {
 
 // These two run a tier's dot instructions on cached data with nothing else to do, and return how
 // many multiplications that was.
-double dot_int16(const int16_t *data, int16_t *out, int repeats) {
+double dot_int16(const int16_t *data, float *out, int repeats) {
   vi sums[TILE_ROWS];
   UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_zero();
   for (int repeat = 0; repeat < repeats; repeat++)
@@ -20,11 +20,11 @@ double dot_int16(const int16_t *data, int16_t *out, int repeats) {
       vi weights = vi_load(data + 32 * pair);
       UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_dot2(sums[r], data + 256 * r + 2 * pair, weights);
     }
-  memcpy(out, sums, sizeof sums);
+  UNROLL for (int r = 0; r < TILE_ROWS; r++) vf_store(out + r * LANES, vf_from_vi(sums[r]));
   return (double)repeats * 256 * LANES * TILE_ROWS;
 }
 
-INLINE double dot_bytes(const int8_t *data, int8_t *out, int repeats, int bits) {
+INLINE double dot_bytes(const int8_t *data, float *out, int repeats, int bits) {
   enum { ROWS = 4, BLOCKS = 32 };
   for (int repeat = 0; repeat < repeats; repeat++)
     for (const int8_t *block = data; block < data + BLOCKS * 512; block += 512) {
@@ -34,14 +34,11 @@ INLINE double dot_bytes(const int8_t *data, int8_t *out, int repeats, int bits) 
         vi quad = vi_load(block + VECTOR_BYTES * i);
         UNROLL for (int r = 0; r < ROWS; r++) dots[r] = dot4_add(dots[r], block + 32 * r + 4 * i, quad, i, bits);
       }
-      UNROLL for (int r = 0; r < ROWS; r++) {
-        vi total = dot4_total(dots[r], bits);
-        memcpy(out + VECTOR_BYTES * r, &total, sizeof total);
-      }
+      UNROLL for (int r = 0; r < ROWS; r++) vf_store(out + r * LANES, vf_from_vi(dot4_total(dots[r], bits)));
       __asm__ volatile("" ::: "memory");  // or only the last block would be computed
     }
   return (double)repeats * BLOCKS * 32 * LANES * ROWS;
 }
 
-double dot_int8(const int8_t *data, int8_t *out, int repeats) { return dot_bytes(data, out, repeats, 8); }
-double dot_int4(const int8_t *data, int8_t *out, int repeats) { return dot_bytes(data, out, repeats, 4); }
+double dot_int8(const int8_t *data, float *out, int repeats) { return dot_bytes(data, out, repeats, 8); }
+double dot_int4(const int8_t *data, float *out, int repeats) { return dot_bytes(data, out, repeats, 4); }

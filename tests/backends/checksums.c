@@ -46,13 +46,14 @@ static const char *matrix(int format, int outputs, int inputs) {
   int count = outputs * inputs, nested = format >= FORMAT_Q6_K;
   size_t size = saltern_packed_bytes(format, outputs, inputs);
   char *packed = zeros(size);
-  if (format <= FORMAT_Q4_0) {
+  if (format <= FORMAT_INT4) {
     saltern_pack(pool, format, floats(count, 0.15f), outputs, inputs, packed);
   } else {
-    int mask = format == FORMAT_Q6_K ? 63 : format == FORMAT_Q5_1 || format == FORMAT_Q5_K ? 31 : 15;
+    int five = format == FORMAT_Q5_0 || format == FORMAT_Q5_1 || format == FORMAT_Q5_K;
+    int mask = format == FORMAT_Q8_0 ? 255 : format == FORMAT_Q6_K ? 63 : five ? 31 : 15;
     struct blocks blocks;
     blocks.quants = bytes(count, mask);
-    blocks.scales = halves(count / 32, nested ? -14 : -8);
+    blocks.scales = halves(count / 32, nested ? -14 : format == FORMAT_Q8_0 ? -11 : -8);
     blocks.offsets = halves(count / 32, nested ? -11 : -5);
     blocks.sub_scales = bytes(count / 16, format == FORMAT_Q6_K ? 255 : 63);
     blocks.sub_offsets = bytes(count / 32, 63);
@@ -92,7 +93,7 @@ static void record_model(int format) {
   x->vector = floats(HIDDEN, 2);
   x = append(OP_ATTENTION, product(OP_LINEAR, x, QKV, format), MIXED);
   x->add = angles->out, x->window = 280, x->key_norm = floats(64, 2);
-  x = product(OP_LINEAR, x, HIDDEN, format <= FORMAT_Q4_0 ? format : FORMAT_FIXED16);  // a ragged width
+  x = product(OP_LINEAR, x, HIDDEN, format <= FORMAT_INT4 ? format : FORMAT_FIXED16);  // a ragged width
   x->add = embedded->out;
   product(OP_LINEAR, product(OP_SWIGLU, x, INNER, format), VOCAB, format);
 }

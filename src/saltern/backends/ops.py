@@ -18,7 +18,7 @@ class Matrix:
 
     parts: tuple[Tensor, ...]
     biases: tuple[Tensor, ...] = ()  # none, or one per part
-    is_vocabulary: bool = False  # its errors reach the logits directly, so it is rounded less
+    fragile: tuple[Tensor, ...] = ()  # the parts whose rounding costs most, which get more bits
 
     @property
     def outputs(self) -> int:

@@ -53,6 +53,7 @@ def build_decoder(architecture: Architecture, checkpoint: Checkpoint) -> Decoder
     """Find each tensor by the name that transformers gives it, and check its shape."""
     weights = _Weights(architecture, checkpoint)
     embedding, head = weights.embedding_and_head()
+    first_inner, last = len(architecture.windows) // 8, len(architecture.windows) - 1
     return Decoder(
         vocab_size=architecture.vocab_size,
         max_positions=architecture.max_positions,
@@ -60,13 +61,19 @@ def build_decoder(architecture: Architecture, checkpoint: Checkpoint) -> Decoder
         layers=tuple(
             (
                 weights.self_attention(f"model.layers.{index}", window),
-                weights.feed_forward(f"model.layers.{index}"),
+                weights.feed_forward(
+                    f"model.layers.{index}", outer=not first_inner <= index < last
+                ),
             )
             for index, window in enumerate(architecture.windows)
         ),
         norm=weights.norm("model.norm", architecture.hidden),
         head=head,
     )
+
+
+def _last_is_fragile(matrix: Matrix) -> Matrix:
+    return replace(matrix, fragile=matrix.parts[-1:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +91,7 @@ class _Weights:
             self.matrix({name: self.arch.vocab_size}, self.arch.hidden, bias=False)
             for name in names
         )
-        return replace(embedding, is_vocabulary=True), replace(head, is_vocabulary=True)
+        return _last_is_fragile(embedding), _last_is_fragile(head)
 
     def self_attention(self, layer: str, window: int | None) -> SelfAttention:
         arch, block = self.arch, f"{layer}.self_attn"
@@ -92,7 +99,7 @@ class _Weights:
         qkv = {f"{block}.q_proj": queries, f"{block}.k_proj": keys, f"{block}.v_proj": keys}
         return SelfAttention(
             norm=self.norm(f"{layer}.input_layernorm", arch.hidden),
-            qkv=self.matrix(qkv, arch.hidden, bias=arch.qkv_bias),
+            qkv=_last_is_fragile(self.matrix(qkv, arch.hidden, bias=arch.qkv_bias)),
             attention=Attention(
                 heads=arch.heads,
                 kv_heads=arch.kv_heads,
@@ -105,13 +112,15 @@ class _Weights:
             output=self.matrix({f"{block}.o_proj": arch.hidden}, queries, bias=arch.output_bias),
         )
 
-    def feed_forward(self, layer: str) -> FeedForward:
+    def feed_forward(self, layer: str, *, outer: bool) -> FeedForward:
+        """Rounding the outer layers' outputs costs far more than rounding the inner ones'."""
         hidden, inner, bias = self.arch.hidden, self.arch.inner, self.arch.feed_forward_bias
+        down = self.matrix({f"{layer}.mlp.down_proj": hidden}, inner, bias=bias)
         return FeedForward(
             norm=self.norm(f"{layer}.post_attention_layernorm", hidden),
             gate=self.matrix({f"{layer}.mlp.gate_proj": inner}, hidden, bias=bias),
             up=self.matrix({f"{layer}.mlp.up_proj": inner}, hidden, bias=bias),
-            down=self.matrix({f"{layer}.mlp.down_proj": hidden}, inner, bias=bias),
+            down=_last_is_fragile(down) if outer else down,
         )
 
     def matrix(self, outputs: dict[str, int], inputs: int, *, bias: bool) -> Matrix:

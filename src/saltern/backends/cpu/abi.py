@@ -25,15 +25,17 @@ class Format(enum.IntEnum):
     BF16 = 2
     F16 = 3
     F32 = 4
-    Q8_0 = 5
-    Q6_0 = 6
-    Q5_0 = 7
-    Q4_0 = 8
-    Q5_1 = 9
-    Q4_1 = 10
-    Q6_K = 11
-    Q5_K = 12
-    Q4_K = 13
+    INT8 = 5
+    INT6 = 6
+    INT4 = 7
+    Q8_0 = 8
+    Q5_0 = 9
+    Q4_0 = 10
+    Q5_1 = 11
+    Q4_1 = 12
+    Q6_K = 13
+    Q5_K = 14
+    Q4_K = 15
 
 
 class Op(enum.IntEnum):

@@ -24,9 +24,9 @@ class Precision:
                 )
             return Format[part.dtype]
         if self.quantization == "int8":
-            return Format.Q8_0
+            return Format.INT8
         if self.quantization == "int4":
-            return Format.Q6_0 if matrix.is_vocabulary else Format.Q4_0
+            return Format.INT6 if part in matrix.fragile else Format.INT4
         if self.bf16_dot and part.dtype == "BF16":
             return Format.BF16_DOT
         return Format[part.dtype] if part.keep_values else Format.FIXED16

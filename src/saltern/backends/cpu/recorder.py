@@ -66,7 +66,7 @@ class Recorder:
         assert add is None or (add.width, add.wanted_only) == (matrix.outputs, x.wanted_only)
         if len(self._formats(matrix)) == 1:
             return self._product(Op.LINEAR, x, [matrix], add)
-        # GGUF files often keep more bits for the values than for the queries and keys.
+        # The values often keep more bits than the queries and keys.
         assert add is None
         first, last = (
             self.linear(x, replace(matrix, parts=matrix.parts[cut], biases=matrix.biases[cut]))

@@ -20,13 +20,16 @@ struct layout {
   bool offsets, nested;
 };
 
-INLINE bool is_blocks(int format) { return format >= FORMAT_Q8_0; }
+INLINE bool is_blocks(int format) { return format >= FORMAT_INT8; }
+INLINE bool is_rotated(int format) { return format >= FORMAT_INT8 && format <= FORMAT_INT4; }
 
 INLINE struct layout layout_of(int format) {
   switch (format) {
+    case FORMAT_INT8:
     case FORMAT_Q8_0: return (struct layout){8, 128, 1, false, false};
-    case FORMAT_Q6_0: return (struct layout){6, 32, 1, false, false};
+    case FORMAT_INT6: return (struct layout){6, 32, 1, false, false};
     case FORMAT_Q5_0: return (struct layout){5, 16, 1, false, false};
+    case FORMAT_INT4:
     case FORMAT_Q4_0: return (struct layout){4, 8, 1, false, false};
     case FORMAT_Q5_1: return (struct layout){5, 0, 1, true, false};
     case FORMAT_Q4_1: return (struct layout){4, 0, 1, true, false};
@@ -90,6 +93,23 @@ INLINE struct block_scales decode_scales(struct layout layout, const char *panel
   if (layout.offsets)
     block.offset = vf_mul(vf_from_halves(panel + place.nest_offsets), vf_from_int8(panel + place.offsets));
   return block;
+}
+
+// A Walsh-Hadamard transform of one block. Done to both weights and activations it keeps their
+// dot product, and it spreads an outlier over the whole block, so that both round more finely.
+// The two scales multiply to 1 / BLOCK; so the activations' transform also undoes the weights'.
+#define WEIGHT_ROTATION 0.25f
+#define ACTIVATION_ROTATION 0.125f
+
+INLINE void rotate_block(const float *in, float scale, float *out) {
+  float stages[6][BLOCK];
+  for (int k = 0; k < BLOCK; k++) stages[0][k] = in[k] * scale;
+  UNROLL for (int s = 0; s < 5; s++)
+    _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK / 2; k++) {
+      stages[s + 1][k] = stages[s][2 * k] + stages[s][2 * k + 1];
+      stages[s + 1][BLOCK / 2 + k] = stages[s][2 * k] - stages[s][2 * k + 1];
+    }
+  memcpy(out, stages[5], sizeof stages[5]);
 }
 
 // Chooses a float16 scale and the quants for each column of one block.

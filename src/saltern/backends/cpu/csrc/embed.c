@@ -4,7 +4,8 @@
 // Picks one lane's four bytes out of a vector.
 #define LANE_OF(vector, lane, to) memcpy(to, (const char *)&(vector) + 4 * (lane), 4)
 
-static void read_blocks(struct layout layout, const char *panel, int lane, int inputs, float *out) {
+static void read_blocks(int format, const char *panel, int lane, int inputs, float *out) {
+  const struct layout layout = layout_of(format);
   for (int start = 0; start < inputs; start += BLOCK) {
     const struct block_place place = place_block(layout, start / BLOCK);
     const struct block_scales block = decode_scales(layout, panel, place);
@@ -17,6 +18,7 @@ static void read_blocks(struct layout layout, const char *panel, int lane, int i
       LANE_OF(block.offset, lane, &offset);
       for (int k = 0; k < 4; k++) *out++ = scale * (float)(quants[k] - layout.zero) + offset;
     }
+    if (is_rotated(format)) rotate_block(out - BLOCK, ACTIVATION_ROTATION, out - BLOCK);
   }
 }
 
@@ -38,7 +40,7 @@ void embed_rows(const void *context, int begin, int end, int thread) {
     const char *panel = call->matrix + token / LANES * panel_bytes(call->format, call->out_width);
     float *out = out_row(call, row);
     if (is_blocks(call->format))
-      read_blocks(layout_of(call->format), panel, lane, call->out_width, out);
+      read_blocks(call->format, panel, lane, call->out_width, out);
     else
       for (int i = 0; i < call->out_width; i++) out[i] = read_weight(call->format, panel, lane, i);
   }

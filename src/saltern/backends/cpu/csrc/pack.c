@@ -63,10 +63,14 @@ static void put_quants(int bits, const uint8_t quants[BLOCK], char *lines, int l
 
 static void quantize_panel(struct layout layout, const float *weights, int inputs, char *panel) {
   for (int start = 0; start < inputs; start += BLOCK) {
-    float block[BLOCK][LANES] = {0};
+    float block[BLOCK][LANES];
     uint8_t quants[LANES][BLOCK];
-    for (int lane = 0; lane < LANES; lane++)
-      for (int k = 0; k < min_int(BLOCK, inputs - start); k++) block[k][lane] = weights[(size_t)lane * inputs + start + k];
+    for (int lane = 0; lane < LANES; lane++) {
+      float column[BLOCK] = {0};
+      memcpy(column, weights + (size_t)lane * inputs + start, min_int(BLOCK, inputs - start) * sizeof *column);
+      rotate_block(column, WEIGHT_ROTATION, column);
+      for (int k = 0; k < BLOCK; k++) block[k][lane] = column[k];
+    }
     struct block_place place = place_block(layout, start / BLOCK);
     quantize_block(layout, block, quants, (uint16_t *)(panel + place.scales));
     for (int lane = 0; lane < LANES; lane++) put_quants(layout.bits, quants[lane], panel + place.quants, lane);

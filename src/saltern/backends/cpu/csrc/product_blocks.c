@@ -54,11 +54,13 @@ void prepare_block_rows(const void *context, int begin, int end, int thread) {
   for (int row = begin; row < end; row++) {
     const float *values = in_row(job->call, row);
     struct activations *out = (struct activations *)job->runtime->operand + row;
-    int start = 0;
-    for (; start + BLOCK < inputs; start += BLOCK, out += job->rows) round_block(layout, values + start, out);
-    float last[BLOCK + 1] = {0};
-    memcpy(last, values + start, (inputs - start) * sizeof *last);
-    round_block(layout, last, out);
+    for (int start = 0; start < inputs; start += BLOCK, out += job->rows) {
+      float block[BLOCK + 1];
+      block[BLOCK] = 0;
+      UNROLL for (int k = 0; k < BLOCK; k += LANES) vf_store(block + k, vf_load_below(values, start + k, inputs, 0));
+      if (is_rotated(job->call->format)) rotate_block(block, ACTIVATION_ROTATION, block);
+      round_block(layout, block, out);
+    }
   }
 }
 
@@ -133,7 +135,9 @@ INLINE void multiply_passes(struct layout layout, const struct job *job, const s
 void multiply_blocks(const struct job *job, const struct strip *strip) {
 #define CASE(format) case format: multiply_passes(layout_of(format), job, strip); break;
   switch (job->call->format) {
-    CASE(FORMAT_Q8_0) CASE(FORMAT_Q6_0) CASE(FORMAT_Q5_0) CASE(FORMAT_Q4_0) CASE(FORMAT_Q5_1)
-    CASE(FORMAT_Q4_1) CASE(FORMAT_Q6_K) CASE(FORMAT_Q5_K) CASE(FORMAT_Q4_K)
+    case FORMAT_INT8: CASE(FORMAT_Q8_0)
+    case FORMAT_INT4: CASE(FORMAT_Q4_0)
+    CASE(FORMAT_INT6) CASE(FORMAT_Q5_0) CASE(FORMAT_Q5_1) CASE(FORMAT_Q4_1)
+    CASE(FORMAT_Q6_K) CASE(FORMAT_Q5_K) CASE(FORMAT_Q4_K)
   }
 }

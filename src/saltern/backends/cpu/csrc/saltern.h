@@ -14,10 +14,9 @@ enum format {
   FORMAT_BF16_DOT,  // BF16, for the BF16 dot instruction
   // Floats, multiplied in float32.
   FORMAT_BF16, FORMAT_F16, FORMAT_F32,
-  // Blocks of small integers. Each holds the values of the GGUF type of that name, but for Q6_0,
-  // which is ours: Q4_0 with two more bits.
-  FORMAT_Q8_0, FORMAT_Q6_0, FORMAT_Q5_0, FORMAT_Q4_0, FORMAT_Q5_1, FORMAT_Q4_1,
-  FORMAT_Q6_K, FORMAT_Q5_K, FORMAT_Q4_K,
+  // Blocks of small integers: ours, which are rotated before they are rounded, and GGUF's.
+  FORMAT_INT8, FORMAT_INT6, FORMAT_INT4,
+  FORMAT_Q8_0, FORMAT_Q5_0, FORMAT_Q4_0, FORMAT_Q5_1, FORMAT_Q4_1, FORMAT_Q6_K, FORMAT_Q5_K, FORMAT_Q4_K,
 };
 
 enum op {
@@ -88,7 +87,7 @@ EXPORT struct pool *saltern_pool_open(int32_t threads);
 EXPORT void saltern_pool_close(struct pool *pool);
 
 // `outputs` is a multiple of 16, and `packed` starts as zeros. saltern_pack takes the formats up to
-// FORMAT_Q4_0, and rounds the weights if it must. saltern_pack_blocks changes no value.
+// FORMAT_INT4, and rounds the weights if it must. saltern_pack_blocks takes GGUF's, unchanged.
 EXPORT size_t saltern_packed_bytes(int32_t format, int32_t outputs, int32_t inputs);
 EXPORT void saltern_pack(struct pool *pool, int32_t format, const float *weights, int32_t outputs,
                          int32_t inputs, char *packed);
