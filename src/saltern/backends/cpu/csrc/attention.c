@@ -19,18 +19,26 @@ struct tile {
   bool cold;  // the pages are probably not in this core's cache yet
 };
 
-INLINE void fetch(const char *from, size_t bytes) {
-  for (size_t i = 0; i < bytes; i += VECTOR_BYTES) __builtin_prefetch(from + i, 0, 3);
-}
-
 INLINE void score_pages(int rows, int panels, const struct shape *shape, struct tile *tile, int page) {
   vi sums[TILE_ROWS][MAX_TILE_PANELS];
   const char *const *keys = (const char *const *)tile->pages + page;
   EACH_CELL(rows, panels) sums[r][p] = vi_zero();
   const int pairs = padded_head(shape) / 2;
+  // Pages are scattered, so the hardware cannot guess the next ones. These pages' values and later
+  // pages' keys are fetched a line at a time, since a burst of requests would stall the arithmetic.
+  char *next[MAX_TILE_PANELS];
+  UNROLL for (int p = 0; p < panels; p++) next[p] = tile->pages[min_int(page + p + max_int(2, panels), tile->end_page - 1)];
   for (int turn = 0; turn < pairs; turn += 4)
-    UNROLL for (int i = 0; i < 4; i++)
+    UNROLL for (int i = 0; i < 4; i++) {
+      if (tile->cold) UNROLL for (int p = 0; p < panels; p++) {
+        __builtin_prefetch(next[p] + (turn + i) * PAIR_BYTES);
+        __builtin_prefetch(keys[p] + (pairs + turn + i) * PAIR_BYTES);
+      }
       dot_pair(rows, panels, sums, tile->queries[0], MAX_HEAD_DIM, keys, turn + i);
+    }
+  if (tile->cold)
+    UNROLL for (int p = 0; p < panels; p++)
+      __builtin_prefetch(key_steps(shape, next[p])), __builtin_prefetch(value_steps(shape, next[p]));
   EACH_CELL(rows, panels) {
     vf steps = vf_load(key_steps(shape, tile->pages[page + p]));
     vf_store(tile->scores[r] + (page + p) * PAGE_TOKENS, vf_mul(vf_from_vi(sums[r][p]), steps));
@@ -41,9 +49,6 @@ INLINE void score_keys(int rows, const struct shape *shape, struct tile *tile) {
   const int widest = tile_panels(rows);
   for (int page = tile->first_page, panels; page < tile->end_page; page += panels) {
     panels = page + widest <= tile->end_page ? widest : 1;
-    // Pages are scattered, so the hardware cannot guess the next ones.
-    for (int next = page + panels; tile->cold && next < min_int(page + 2 * panels, tile->end_page); next++)
-      fetch(tile->pages[next], page_bytes(shape));
     if (panels == widest)
       score_pages(rows, widest, shape, tile, page);
     else

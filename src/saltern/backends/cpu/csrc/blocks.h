@@ -105,7 +105,7 @@ INLINE void rotate_block(const float *in, float scale, float *out) {
   float stages[6][BLOCK];
   for (int k = 0; k < BLOCK; k++) stages[0][k] = in[k] * scale;
   UNROLL for (int s = 0; s < 5; s++)
-    _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK / 2; k++) {
+    ROLLED for (int k = 0; k < BLOCK / 2; k++) {
       stages[s + 1][k] = stages[s][2 * k] + stages[s][2 * k + 1];
       stages[s + 1][BLOCK / 2 + k] = stages[s][2 * k] - stages[s][2 * k + 1];
     }

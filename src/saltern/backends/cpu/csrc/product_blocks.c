@@ -95,7 +95,7 @@ INLINE void add_block_to_many(struct layout layout, int rows, const char *lines,
   UNROLL for (int index = 0; index < QUADS; index++) unpacked[index] = decode_quad(layout, lines, index);
   for (const int tile = tile_rows(layout); rows >= tile; rows -= tile, a += tile, sums += tile * STRIP_COLUMNS)
     add_block(layout, tile, lines, quads, block, a, sums);
-  _Pragma("GCC unroll 1") for (; rows; rows--, a++, sums += STRIP_COLUMNS)
+  ROLLED for (; rows; rows--, a++, sums += STRIP_COLUMNS)
     add_block(layout, 1, lines, quads, block, a, sums);
 }
 
@@ -108,7 +108,7 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
   float *const first_sums = strip->sums + first * STRIP_COLUMNS;
   for (size_t index = 0; index < blocks; index++, operand += operand_stride) {
     const struct block_place place = place_block(layout, index);
-    _Pragma("GCC unroll 1") for (int p = 0; p < panels; p++) {
+    ROLLED for (int p = 0; p < panels; p++) {
       const char *lines = strip->weights[p] + place.quants;
       UNROLL for (int line = 0; line <= layout.bits; line++)
         __builtin_prefetch(lines + FETCH_DISTANCE_BYTES + line * VECTOR_BYTES);

@@ -99,7 +99,7 @@ INLINE void float_tile(int format, int rows, int panels, struct tile *tile, int 
   EACH_CELL(rows, panels) sums[r][p] = vf_load(out + r * STRIP_COLUMNS + p * LANES);
   for (size_t turn = 0; turn < (size_t)tile->lines; turn += TURN_LINES) {
     fetch_ahead(rows, panels, tile, &ahead);
-    _Pragma("GCC unroll 1") for (size_t line = turn; line < turn + TURN_LINES; line++)
+    ROLLED for (size_t line = turn; line < turn + TURN_LINES; line++)
       float_line(format, rows, panels, sums, tile, first, line);
   }
   tile->ahead = ahead;

@@ -19,6 +19,8 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#define ROLLED _Pragma("GCC unroll 1")
+
 // How many results of vpmaddubsw fit in an int16, for quants of so many bits.
 #define NARROW_CHAIN(bits) ((bits) <= 6 ? 8 >> ((bits) - 4) : 1)
 
