@@ -3,10 +3,11 @@
 
 // Reads four streams, as the products do: one alone does not reach the memory's bandwidth.
 float read_memory(const float *from, size_t bytes) {
-  const size_t stream = bytes / sizeof *from / 4 / LANES * LANES - 21 * LANES;  // not aliased in the cache
+  const size_t stream =
+      bytes / sizeof *from / 4 / LANES * LANES - 21 * LANES;  // not aliased in the cache
   vf seen[4] = {vf_zero(), vf_zero(), vf_zero(), vf_zero()};
   for (size_t i = 0; i < stream; i += LANES)
-    UNROLL for (int s = 0; s < 4; s++) seen[s] = vf_max(seen[s], vf_load(from + s * stream + i));
+    UNROLLED_FOR (int s = 0; s < 4; s++) seen[s] = vf_max(seen[s], vf_load(from + s * stream + i));
   return vf_sum(vf_add(vf_add(seen[0], seen[1]), vf_add(seen[2], seen[3])));
 }
 
@@ -14,13 +15,14 @@ float read_memory(const float *from, size_t bytes) {
 // many multiplications that was.
 double dot_int16(const int16_t *data, float *out, int repeats) {
   vi sums[TILE_ROWS];
-  UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_zero();
+  UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_zero();
   for (int repeat = 0; repeat < repeats; repeat++)
-    _Pragma("GCC unroll 4") for (size_t pair = 0; pair < 128; pair++) {
+    UNROLLED_FOR (size_t pair = 0; pair < 128; pair++) {
       vi weights = vi_load(data + 32 * pair);
-      UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_dot2(sums[r], data + 256 * r + 2 * pair, weights);
+      UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
+        sums[r] = vi_dot2(sums[r], data + 256 * r + 2 * pair, weights);
     }
-  UNROLL for (int r = 0; r < TILE_ROWS; r++) vf_store(out + r * LANES, vf_from_vi(sums[r]));
+  UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) vf_store(out + r * LANES, vf_from_vi(sums[r]));
   return (double)repeats * 256 * LANES * TILE_ROWS;
 }
 
@@ -29,16 +31,22 @@ INLINE double dot_bytes(const int8_t *data, float *out, int repeats, int bits) {
   for (int repeat = 0; repeat < repeats; repeat++)
     for (const int8_t *block = data; block < data + BLOCKS * 512; block += 512) {
       dot4 dots[ROWS];
-      UNROLL for (int r = 0; r < ROWS; r++) dots[r] = dot4_start(NULL, bits);
-      UNROLL for (int i = 0; i < 8; i++) {
+      UNROLLED_FOR (int r = 0; r < ROWS; r++) dots[r] = dot4_start(NULL, bits);
+      UNROLLED_FOR (int i = 0; i < 8; i++) {
         vi quad = vi_load(block + VECTOR_BYTES * i);
-        UNROLL for (int r = 0; r < ROWS; r++) dots[r] = dot4_add(dots[r], block + 32 * r + 4 * i, quad, i, bits);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+          dots[r] = dot4_add(dots[r], block + 32 * r + 4 * i, quad, i, bits);
       }
-      UNROLL for (int r = 0; r < ROWS; r++) vf_store(out + r * LANES, vf_from_vi(dot4_total(dots[r], bits)));
+      UNROLLED_FOR (int r = 0; r < ROWS; r++)
+        vf_store(out + r * LANES, vf_from_vi(dot4_total(dots[r], bits)));
       __asm__ volatile("" ::: "memory");  // or only the last block would be computed
     }
   return (double)repeats * BLOCKS * 32 * LANES * ROWS;
 }
 
-double dot_int8(const int8_t *data, float *out, int repeats) { return dot_bytes(data, out, repeats, 8); }
-double dot_int4(const int8_t *data, float *out, int repeats) { return dot_bytes(data, out, repeats, 4); }
+double dot_int8(const int8_t *data, float *out, int repeats) {
+  return dot_bytes(data, out, repeats, 8);
+}
+double dot_int4(const int8_t *data, float *out, int repeats) {
+  return dot_bytes(data, out, repeats, 4);
+}

@@ -24,6 +24,7 @@ _HOMES = {
     "SalternError": "saltern.contracts.errors",
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
+    "SpecDecCounters": "saltern.contracts.request",
     "TokenScore": "saltern.contracts.request",
 }
 
@@ -45,6 +46,7 @@ __all__ = [
     "SalternError",
     "Sampling",
     "SamplingParams",
+    "SpecDecCounters",
     "TokenScore",
     "__version__",
 ]
@@ -58,7 +60,14 @@ if TYPE_CHECKING:
         ModelError,
         SalternError,
     )
-    from saltern.contracts.request import Delta, PromptReport, Request, Sampling, TokenScore
+    from saltern.contracts.request import (
+        Delta,
+        PromptReport,
+        Request,
+        Sampling,
+        SpecDecCounters,
+        TokenScore,
+    )
     from saltern.contracts.sampling import SamplingParams
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
     from saltern.launch.llm import LLM

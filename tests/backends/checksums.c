@@ -15,7 +15,8 @@ static struct pool *pool;
 static uint32_t next(void) { return (uint32_t)((state = state * 6364136223846793005u + 1) >> 33); }
 
 static void add_to_checksum(const void *data, size_t size) {
-  for (size_t i = 0; i < size; i++) checksum = (checksum ^ ((const uint8_t *)data)[i]) * 1099511628211u;
+  for (size_t i = 0; i < size; i++)
+    checksum = (checksum ^ ((const uint8_t *)data)[i]) * 1099511628211u;
 }
 
 static void *zeros(size_t size) {
@@ -69,7 +70,10 @@ static int call_count;
 // Appends a call that reads the output of `from`.
 static struct call *append(int op, const struct call *from, int width) {
   struct call *call = &calls[call_count++];
-  *call = (struct call){.op = op, .out_width = width, .out = zeros(ROWS * (width + 32) * sizeof(float)), .epsilon = 1e-5f};
+  *call = (struct call){.op = op,
+                        .out_width = width,
+                        .out = zeros(ROWS * (width + 32) * sizeof(float)),
+                        .epsilon = 1e-5f};
   if (from) call->in = from->out, call->in_width = from->out_width;
   return call;
 }
@@ -84,7 +88,8 @@ static struct call *product(int op, const struct call *from, int width, int form
 
 static void record_model(int format) {
   call_count = 0;
-  struct call *embedded = append(OP_EMBED, NULL, HIDDEN), *angles = append(OP_ANGLES, NULL, HEAD_DIM);
+  struct call *embedded = append(OP_EMBED, NULL, HIDDEN),
+              *angles = append(OP_ANGLES, NULL, HEAD_DIM);
   embedded->format = format, embedded->matrix = matrix(format, VOCAB, HIDDEN);
   float *frequencies = floats(HEAD_DIM, 1);
   for (int i = 0; i < HEAD_DIM; i++) frequencies[i] *= frequencies[i];
@@ -93,7 +98,8 @@ static void record_model(int format) {
   x->vector = floats(HIDDEN, 2);
   x = append(OP_ATTENTION, product(OP_LINEAR, x, QKV, format), MIXED);
   x->add = angles->out, x->window = 280, x->key_norm = floats(64, 2);
-  x = product(OP_LINEAR, x, HIDDEN, format <= FORMAT_INT4 ? format : FORMAT_FIXED16);  // a ragged width
+  x = product(OP_LINEAR, x, HIDDEN,
+              format <= FORMAT_INT4 ? format : FORMAT_FIXED16);  // a ragged width
   x->add = embedded->out;
   product(OP_LINEAR, product(OP_SWIGLU, x, INNER, format), VOCAB, format);
 }
@@ -110,16 +116,29 @@ static void run_model(int format, int length) {
   for (int start = 0, rows = 1; start < length; start += rows, rows += rows < 8 ? 1 : 20) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
-    if (saltern_forward(runtime, &(struct slice){tokens, blocks, TOKENS, BLOCKS, start, start + rows, rows, 0}, 1)) exit(1);
+    if (saltern_forward(
+            runtime, &(struct slice){tokens, blocks, TOKENS, BLOCKS, start, start + rows, rows, 0},
+            1))
+      exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
   }
   struct draw draws[DRAWS];
   for (int i = 0; i < DRAWS; i++)
-    draws[i] = (struct draw){.seed = 7, .tokens = tokens, .choice = i, .prompt_length = 5, .length = length, .top_k = 50,
-                             .temperature = (float)(i % 4), .top_p = 0.9f, .frequency_penalty = 0.1f, .repetition_penalty = 1.1f};
+    draws[i] = (struct draw){.seed = 7,
+                             .tokens = tokens,
+                             .choice = i,
+                             .prompt_length = 5,
+                             .length = length,
+                             .top_k = 50,
+                             .temperature = (float)(i % 4),
+                             .top_p = 0.9f,
+                             .frequency_penalty = 0.1f,
+                             .repetition_penalty = 1.1f};
   struct score score = {.token = 3, .top = 20};
   float top_logprobs[20];
-  if (saltern_sample(runtime, draws, DRAWS, drawn) || saltern_score(runtime, &score, 1, top_tokens, top_logprobs)) exit(1);
+  if (saltern_sample(runtime, draws, DRAWS, drawn) ||
+      saltern_score(runtime, &score, 1, top_tokens, top_logprobs))
+    exit(1);
   if (score.rank == 0) exit(2);  // logits that are not finite would prove nothing
   add_to_checksum(drawn, sizeof drawn);
   add_to_checksum(top_tokens, sizeof top_tokens);

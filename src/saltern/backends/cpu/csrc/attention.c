@@ -19,27 +19,31 @@ struct tile {
   bool cold;  // the pages are probably not in this core's cache yet
 };
 
-INLINE void score_pages(int rows, int panels, const struct shape *shape, struct tile *tile, int page) {
+INLINE void score_pages(int rows, int panels, const struct shape *shape, struct tile *tile,
+                        int page) {
   vi sums[TILE_ROWS][MAX_TILE_PANELS];
   const char *const *keys = (const char *const *)tile->pages + page;
-  EACH_CELL(rows, panels) sums[r][p] = vi_zero();
+  EACH_CELL (rows, panels) sums[r][p] = vi_zero();
   const int pairs = padded_head(shape) / 2;
   // Pages are scattered, so the hardware cannot guess the next ones. These pages' values and later
   // pages' keys are fetched a line at a time, since a burst of requests would stall the arithmetic.
   char *next[MAX_TILE_PANELS];
-  UNROLL for (int p = 0; p < panels; p++) next[p] = tile->pages[min_int(page + p + max_int(2, panels), tile->end_page - 1)];
+  UNROLLED_FOR (int p = 0; p < panels; p++)
+    next[p] = tile->pages[min_int(page + p + max_int(2, panels), tile->end_page - 1)];
   for (int turn = 0; turn < pairs; turn += 4)
-    UNROLL for (int i = 0; i < 4; i++) {
-      if (tile->cold) UNROLL for (int p = 0; p < panels; p++) {
-        __builtin_prefetch(next[p] + (turn + i) * PAIR_BYTES);
-        __builtin_prefetch(keys[p] + (pairs + turn + i) * PAIR_BYTES);
-      }
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+      if (tile->cold)
+        UNROLLED_FOR (int p = 0; p < panels; p++) {
+          __builtin_prefetch(next[p] + (turn + i) * PAIR_BYTES);
+          __builtin_prefetch(keys[p] + (pairs + turn + i) * PAIR_BYTES);
+        }
       dot_pair(rows, panels, sums, tile->queries[0], MAX_HEAD_DIM, keys, turn + i);
     }
   if (tile->cold)
-    UNROLL for (int p = 0; p < panels; p++)
-      __builtin_prefetch(key_steps(shape, next[p])), __builtin_prefetch(value_steps(shape, next[p]));
-  EACH_CELL(rows, panels) {
+    UNROLLED_FOR (int p = 0; p < panels; p++)
+      __builtin_prefetch(key_steps(shape, next[p])),
+          __builtin_prefetch(value_steps(shape, next[p]));
+  EACH_CELL (rows, panels) {
     vf steps = vf_load(key_steps(shape, tile->pages[page + p]));
     vf_store(tile->scores[r] + (page + p) * PAGE_TOKENS, vf_mul(vf_from_vi(sums[r][p]), steps));
   }
@@ -74,32 +78,37 @@ static void weigh(const struct shape *shape, struct tile *tile, int r) {
   vf step = vf_set(tile->query_steps[r]), sum = vf_zero(), total = vf_zero(), heaviest = vf_zero();
   for (int at = first; at < last; at += LANES) {
     vf exponent = vf_mul(vf_sub(vf_load(scores + at), vf_set(largest)), step);
-    vf weight = vf_exp2(exponent), steps = vf_load(value_steps(shape, tile->pages[at / PAGE_TOKENS]));
+    vf weight = vf_exp2(exponent),
+       steps = vf_load(value_steps(shape, tile->pages[at / PAGE_TOKENS]));
     vf scaled = visible(vf_mul(weight, steps), at, begin, end, 0);
     sum = vf_add(sum, visible(weight, at, begin, end, 0));
     total = vf_add(total, scaled);
     heaviest = vf_max(scaled, heaviest);
     vf_store(scores + at, scaled);
   }
-  float by_total = vf_sum(total) * (1 / WEIGHT_TOTAL), by_heaviest = vf_largest(heaviest) * (1 / FIXED_LARGEST);
+  float by_total = vf_sum(total) * (1 / WEIGHT_TOTAL),
+        by_heaviest = vf_largest(heaviest) * (1 / FIXED_LARGEST);
   tile->weight_steps[r] = by_heaviest > by_total ? by_heaviest : by_total;
-  to_fixed(scores + first, last - first, tile->weight_steps[r], tile->weights[r] + first, last - first);
+  to_fixed(scores + first, last - first, tile->weight_steps[r], tile->weights[r] + first,
+           last - first);
   facts[LARGEST_SCORE] = largest * tile->query_steps[r];
   facts[WEIGHT_SUM] = vf_sum(sum);
 }
 
 INLINE void mix_dims(int rows, int panels, const struct shape *shape, struct tile *tile, int dim) {
   vi sums[TILE_ROWS][MAX_TILE_PANELS];
-  EACH_CELL(rows, panels) sums[r][p] = vi_zero();
+  EACH_CELL (rows, panels) sums[r][p] = vi_zero();
   for (int page = tile->first_page; page < tile->end_page; page++) {
     const char *values[MAX_TILE_PANELS];
-    UNROLL for (int p = 0; p < panels; p++)
-      values[p] = page_values(shape, tile->pages[page]) + (dim / LANES + p) * PAGE_PAIRS * PAIR_BYTES;
-    UNROLL for (int pair = 0; pair < PAGE_PAIRS; pair++)
+    UNROLLED_FOR (int p = 0; p < panels; p++)
+      values[p] =
+          page_values(shape, tile->pages[page]) + (dim / LANES + p) * PAGE_PAIRS * PAIR_BYTES;
+    UNROLLED_FOR (int pair = 0; pair < PAGE_PAIRS; pair++)
       dot_pair(rows, panels, sums, tile->weights[0] + page * PAGE_TOKENS, SPAN, values, pair);
   }
-  EACH_CELL(rows, panels)
-    vf_store(tile->results[r] + dim + p * LANES, vf_mul(vf_from_vi(sums[r][p]), vf_set(tile->weight_steps[r])));
+  EACH_CELL (rows, panels)
+    vf_store(tile->results[r] + dim + p * LANES,
+             vf_mul(vf_from_vi(sums[r][p]), vf_set(tile->weight_steps[r])));
 }
 
 INLINE void attend_tile(int rows, const struct shape *shape, struct tile *tile) {
@@ -107,7 +116,8 @@ INLINE void attend_tile(int rows, const struct shape *shape, struct tile *tile) 
   for (int r = 0; r < rows; r++) weigh(shape, tile, r);
   const int widest = tile_panels(rows), dims = padded_head(shape);
   int dim = 0;
-  for (; dim + widest * LANES <= dims; dim += widest * LANES) mix_dims(rows, widest, shape, tile, dim);
+  for (; dim + widest * LANES <= dims; dim += widest * LANES)
+    mix_dims(rows, widest, shape, tile, dim);
   for (; widest > 1 && dim < dims; dim += LANES) mix_dims(rows, 1, shape, tile, dim);
 }
 
@@ -131,10 +141,12 @@ static void fold(float *state, const float *next, int dims) {
 }
 
 INLINE float *partial_at(const struct runtime *runtime, int slot, int head) {
-  return runtime->partials + ((size_t)slot * runtime->shape.heads + head) * partial_floats(&runtime->shape);
+  return runtime->partials +
+         ((size_t)slot * runtime->shape.heads + head) * partial_floats(&runtime->shape);
 }
 
-static void run_tile(const struct shape *shape, struct tile *tile, int rows, float *const states[]) {
+static void run_tile(const struct shape *shape, struct tile *tile, int rows,
+                     float *const states[]) {
   tile->first_page = SPAN_PAGES, tile->end_page = 0;
   for (int r = 0; r < rows; r++) {
     tile->first_page = min_int(tile->first_page, tile->begin[r] / PAGE_TOKENS);
@@ -150,7 +162,8 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
                         struct tile *tile) {
   const struct runtime *runtime = job->runtime;
   const struct shape *shape = &runtime->shape;
-  const int group = shape->heads / shape->kv_heads, dims = padded_head(shape), window = job->call->window;
+  const int group = shape->heads / shape->kv_heads, dims = padded_head(shape),
+            window = job->call->window;
   float *states[TILE_ROWS];
   int rows = 0, pages = 0;
   tile->cold = true;
@@ -159,7 +172,8 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
     int after = runtime->rows[member.row].position + 1 - span * SPAN;
     int begin = window ? max_int(0, after - window) : 0, end = min_int(after, SPAN);
     for (; pages * PAGE_TOKENS < end; pages++)
-      tile->pages[pages] = page_at(runtime, piece->blocks, span * SPAN_PAGES + pages, job->call->layer, kv_head);
+      tile->pages[pages] =
+          page_at(runtime, piece->blocks, span * SPAN_PAGES + pages, job->call->layer, kv_head);
     for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
       float *state = partial_at(runtime, member.slot, head);
       if (span == piece->first_span) state[dims + WEIGHT_SUM] = 0;
@@ -196,7 +210,8 @@ static void finish_rows(const void *context, int begin, int end, int thread) {
     float *out = out_row(job->call, r);
     for (int head = 0; head < runtime->shape.heads; head++, out += head_dim) {
       float *state = partial_at(runtime, row->first_slot, head);
-      for (int i = 1; i < row->slot_count; i++) fold(state, partial_at(runtime, row->first_slot + i, head), dims);
+      for (int i = 1; i < row->slot_count; i++)
+        fold(state, partial_at(runtime, row->first_slot + i, head), dims);
       float scale = 1 / state[dims + WEIGHT_SUM];
       for (int i = 0; i < head_dim; i++) out[i] = state[i] * scale;
     }
@@ -205,6 +220,7 @@ static void finish_rows(const void *context, int begin, int end, int thread) {
 
 void run_attention(const struct job *job) {
   const struct runtime *runtime = job->runtime;
-  parallel_for(runtime->pool, attend_pieces, job, runtime->piece_count * runtime->shape.kv_heads, 1);
+  parallel_for(runtime->pool, attend_pieces, job, runtime->piece_count * runtime->shape.kv_heads,
+               1);
   for_each_row(job, finish_rows);
 }

@@ -7,7 +7,9 @@
 #define VALUE_LARGEST 8191.0f
 #define WEIGHT_TOTAL 262000.0f
 
-INLINE char *page_values(const struct shape *shape, char *page) { return page + page_half_bytes(shape); }
+INLINE char *page_values(const struct shape *shape, char *page) {
+  return page + page_half_bytes(shape);
+}
 INLINE float *key_steps(const struct shape *shape, char *page) {
   return (float *)(page + 2 * page_half_bytes(shape));
 }

@@ -24,12 +24,14 @@ static int trace_lineages(struct runtime *runtime, const struct slice *slices, i
   for (int i = 0; i < count; i++) {
     int rows = slices[i].stop - slices[i].start, spans = span_count(&slices[i]);
     struct lineage *lineage = &runtime->lineages[i];
-    *lineage = (struct lineage){.first_row = row, .split = rows <= MAX_SPLIT_ROWS && rows * (spans - 1) <= spare};
+    *lineage = (struct lineage){.first_row = row,
+                                .split = rows <= MAX_SPLIT_ROWS && rows * (spans - 1) <= spare};
     if (lineage->split) {
       spare -= rows * (spans - 1);
       most_spans = max_int(most_spans, spans);
       for (int j = 0; j < i && lineage->shared_spans < slices[i].stop / SPAN; j++) {
-        int shared = runtime->lineages[j].split ? common_spans(&runtime->shape, &slices[i], &slices[j]) : 0;
+        int shared =
+            runtime->lineages[j].split ? common_spans(&runtime->shape, &slices[i], &slices[j]) : 0;
         if (shared > lineage->shared_spans) lineage->leader = j, lineage->shared_spans = shared;
       }
     }
@@ -41,14 +43,16 @@ static int trace_lineages(struct runtime *runtime, const struct slice *slices, i
   return most_spans;
 }
 
-static void add_members(struct runtime *runtime, struct piece *piece, int first_row, int rows, int span) {
+static void add_members(struct runtime *runtime, struct piece *piece, int first_row, int rows,
+                        int span) {
   for (int row = first_row; row < first_row + rows; row++)
     runtime->members[piece->first_member + piece->member_count++] =
         (struct member){row, runtime->rows[row].first_slot + span};
 }
 
 // Makes the pieces of one span of the split slices. Returns the new number of members.
-static int plan_span(struct runtime *runtime, const struct slice *slices, int count, int span, int members) {
+static int plan_span(struct runtime *runtime, const struct slice *slices, int count, int span,
+                     int members) {
   int first_piece = runtime->piece_count;
   for (int i = 0; i < count; i++) {
     struct lineage *lineage = &runtime->lineages[i];
@@ -61,7 +65,8 @@ static int plan_span(struct runtime *runtime, const struct slice *slices, int co
     }
     runtime->pieces[lineage->piece].member_count += slices[i].stop - slices[i].start;
   }
-  for (struct piece *piece = runtime->pieces + first_piece; piece < runtime->pieces + runtime->piece_count; piece++) {
+  for (struct piece *piece = runtime->pieces + first_piece;
+       piece < runtime->pieces + runtime->piece_count; piece++) {
     piece->first_member = members;
     members += piece->member_count;
     piece->member_count = 0;
@@ -84,9 +89,11 @@ void plan_attention(struct runtime *runtime, const struct slice *slices, int cou
       int rows = min_int(PIECE_ROWS, slices[i].stop - start);
       struct piece *piece = &runtime->pieces[runtime->piece_count++];
       *piece = (struct piece){slices[i].blocks, 0, divide_up(start + rows, SPAN), members, 0};
-      add_members(runtime, piece, runtime->lineages[i].first_row + start - slices[i].start, rows, 0);
+      add_members(runtime, piece, runtime->lineages[i].first_row + start - slices[i].start, rows,
+                  0);
       members += rows;
     }
   }
-  for (int span = 0; span < spans; span++) members = plan_span(runtime, slices, count, span, members);
+  for (int span = 0; span < spans; span++)
+    members = plan_span(runtime, slices, count, span, members);
 }

@@ -39,7 +39,9 @@ INLINE struct layout layout_of(int format) {
   }
 }
 
-INLINE size_t scales_bytes(struct layout layout) { return (layout.offsets && !layout.nested ? 2 : 1) * VECTOR_BYTES; }
+INLINE size_t scales_bytes(struct layout layout) {
+  return (layout.offsets && !layout.nested ? 2 : 1) * VECTOR_BYTES;
+}
 INLINE size_t quants_bytes(struct layout layout) { return (size_t)layout.bits * VECTOR_BYTES; }
 
 INLINE size_t records_bytes(struct layout layout, size_t records) {
@@ -55,7 +57,8 @@ struct block_place {
 
 INLINE struct block_place place_block(struct layout layout, size_t block) {
   size_t record = block / 2, second = block % 2;
-  size_t start = records_bytes(layout, record + 1) - scales_bytes(layout) - 2 * quants_bytes(layout);
+  size_t start =
+      records_bytes(layout, record + 1) - scales_bytes(layout) - 2 * quants_bytes(layout);
   size_t nest = records_bytes(layout, record - record % NEST_RECORDS);
   size_t run = layout.nested ? (size_t)layout.parts * LANES : LANES * sizeof(uint16_t);
   return (struct block_place){
@@ -81,17 +84,20 @@ struct block_scales {
   vf scales[2], offset;
 };
 
-INLINE struct block_scales decode_scales(struct layout layout, const char *panel, struct block_place place) {
+INLINE struct block_scales decode_scales(struct layout layout, const char *panel,
+                                         struct block_place place) {
   struct block_scales block = {{vf_zero(), vf_zero()}, vf_zero()};
   if (!layout.nested) {
     block.scales[0] = vf_from_halves(panel + place.scales);
     if (layout.offsets) block.offset = vf_from_halves(panel + place.offsets);
     return block;
   }
-  UNROLL for (int part = 0; part < layout.parts; part++)
-    block.scales[part] = vf_mul(vf_from_halves(panel + place.nest_scales), vf_from_int8(panel + place.scales + part * LANES));
+  UNROLLED_FOR (int part = 0; part < layout.parts; part++)
+    block.scales[part] = vf_mul(vf_from_halves(panel + place.nest_scales),
+                                vf_from_int8(panel + place.scales + part * LANES));
   if (layout.offsets)
-    block.offset = vf_mul(vf_from_halves(panel + place.nest_offsets), vf_from_int8(panel + place.offsets));
+    block.offset =
+        vf_mul(vf_from_halves(panel + place.nest_offsets), vf_from_int8(panel + place.offsets));
   return block;
 }
 
@@ -104,8 +110,8 @@ INLINE struct block_scales decode_scales(struct layout layout, const char *panel
 INLINE void rotate_block(const float *in, float scale, float *out) {
   float stages[6][BLOCK];
   for (int k = 0; k < BLOCK; k++) stages[0][k] = in[k] * scale;
-  UNROLL for (int s = 0; s < 5; s++)
-    ROLLED for (int k = 0; k < BLOCK / 2; k++) {
+  UNROLLED_FOR (int s = 0; s < 5; s++)
+    ROLLED_FOR (int k = 0; k < BLOCK / 2; k++) {
       stages[s + 1][k] = stages[s][2 * k] + stages[s][2 * k + 1];
       stages[s + 1][BLOCK / 2 + k] = stages[s][2 * k] - stages[s][2 * k + 1];
     }

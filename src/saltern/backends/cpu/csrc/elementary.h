@@ -39,7 +39,7 @@ static inline void sine_cosine(double angle, float *sine, float *cosine) {
   const double quarter_turn = 1.5707963267948966;
   int64_t quarters = (int64_t)(angle / quarter_turn + 0.5);
   double x = angle - (double)quarters * quarter_turn, s = 1, c = 1;
-  UNROLL for (int n = 12; n >= 2; n -= 2) {
+  UNROLLED_FOR (int n = 12; n >= 2; n -= 2) {
     s = 1 - s * (x * x) * (1.0 / (n * (n + 1)));
     c = 1 - c * (x * x) * (1.0 / (n * (n - 1)));
   }

@@ -25,7 +25,8 @@ static void read_blocks(int format, const char *panel, int lane, int inputs, flo
 static float read_weight(int format, const char *panel, int lane, size_t input) {
   size_t in_pairs = (input / 2 * LANES + lane) * 2 + input % 2;
   switch (format) {
-    case FORMAT_FIXED16: return ((const int16_t *)(panel + VECTOR_BYTES))[in_pairs] * ((const float *)panel)[lane];
+    case FORMAT_FIXED16:
+      return ((const int16_t *)(panel + VECTOR_BYTES))[in_pairs] * ((const float *)panel)[lane];
     case FORMAT_F32: return ((const float *)panel)[input * LANES + lane];
     case FORMAT_F16: return from_half(((const uint16_t *)panel)[input * LANES + lane]);
     default: return from_bf16(((const uint16_t *)panel)[in_pairs]);

@@ -8,7 +8,7 @@
 #include "vector.h"
 
 enum {
-  GROUP = 256,  // the most values in one integer sum
+  GROUP = 256,                // the most values in one integer sum
   PAIR_BYTES = VECTOR_BYTES,  // two values for each of 16 columns
 };
 
@@ -16,7 +16,8 @@ enum {
 #define FIXED_LARGEST 32767.0f
 #define NEGLIGIBLE 1e-15f  // squares of smaller values may underflow, and hide from the norm
 
-// The value of one integer step for `count` values, at most GROUP. It is not finite if they are not.
+// The value of one integer step for `count` values, at most GROUP. It is not finite if they are
+// not.
 INLINE float fixed_step(const float *values, int count) {
   vf squares = vf_zero(), largest = vf_set(NEGLIGIBLE);
   for (int i = 0; i < count; i += LANES) {
@@ -40,21 +41,36 @@ INLINE void to_fixed(const float *values, int count, float step, int16_t *out, i
 // constants, so that the sums stay in registers.
 INLINE void dot_pair(int rows, int panels, vi sums[TILE_ROWS][MAX_TILE_PANELS], const int16_t *a,
                      int a_stride, const char *const columns[], int pair) {
-  UNROLL for (int p = 0; p < panels; p++) {
+  UNROLLED_FOR (int p = 0; p < panels; p++) {
     vi pairs = vi_load(columns[p] + (size_t)pair * PAIR_BYTES);
-    UNROLL for (int r = 0; r < rows; r++)
+    UNROLLED_FOR (int r = 0; r < rows; r++)
       sums[r][p] = vi_dot2(sums[r][p], a + r * a_stride + 2 * (size_t)pair, pairs);
   }
 }
 
-#define EACH_CELL(rows, panels) \
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int p = 0; p < panels; p++)
+#define EACH_CELL(rows, panels)           \
+  UNROLLED_FOR (int r = 0; r < rows; r++) \
+    UNROLLED_FOR (int p = 0; p < panels; p++)
 
 // Runs `CALL(rows)` with `rows`, from 1 to TILE_ROWS, as a constant.
-#define ROWS_CASE(CALL, n) case n: if (n <= TILE_ROWS) { CALL(n <= TILE_ROWS ? n : 1); } break;
-#define WITH_CONSTANT_ROWS(rows, CALL)                                              \
-  switch (rows) {                                                                   \
-    ROWS_CASE(CALL, 1) ROWS_CASE(CALL, 2) ROWS_CASE(CALL, 3) ROWS_CASE(CALL, 4)     \
-    ROWS_CASE(CALL, 5) ROWS_CASE(CALL, 6) ROWS_CASE(CALL, 7) ROWS_CASE(CALL, 8)     \
-    ROWS_CASE(CALL, 9) ROWS_CASE(CALL, 10) ROWS_CASE(CALL, 11) ROWS_CASE(CALL, 12)  \
+#define ROWS_CASE(CALL, n)          \
+  case n:                           \
+    if (n <= TILE_ROWS) {           \
+      CALL(n <= TILE_ROWS ? n : 1); \
+    }                               \
+    break;
+#define WITH_CONSTANT_ROWS(rows, CALL) \
+  switch (rows) {                      \
+    ROWS_CASE(CALL, 1)                 \
+    ROWS_CASE(CALL, 2)                 \
+    ROWS_CASE(CALL, 3)                 \
+    ROWS_CASE(CALL, 4)                 \
+    ROWS_CASE(CALL, 5)                 \
+    ROWS_CASE(CALL, 6)                 \
+    ROWS_CASE(CALL, 7)                 \
+    ROWS_CASE(CALL, 8)                 \
+    ROWS_CASE(CALL, 9)                 \
+    ROWS_CASE(CALL, 10)                \
+    ROWS_CASE(CALL, 11)                \
+    ROWS_CASE(CALL, 12)                \
   }

@@ -17,18 +17,21 @@ bool all_finite(const float *logits, int count) {
 
 float largest_logit(const float *logits, int count) {
   vf largest = vf_set(-INFINITY);
-  for (int i = 0; i < count; i += LANES) largest = vf_max(vf_load_below(logits, i, count, -INFINITY), largest);
+  for (int i = 0; i < count; i += LANES)
+    largest = vf_max(vf_load_below(logits, i, count, -INFINITY), largest);
   return vf_largest(largest);
 }
 
 // A radix selection: each pass fixes one more digit of the last candidate to keep.
 int keep_likeliest(uint64_t *candidates, int count, const float *weights, uint64_t target) {
   uint64_t lowest = 0;  // candidates below this are kept, and already taken off the target
-  for (int shift = 64 - DIGIT_BITS, undecided = count; undecided > 1; shift = max_int(0, shift - DIGIT_BITS)) {
+  for (int shift = 64 - DIGIT_BITS, undecided = count; undecided > 1;
+       shift = max_int(0, shift - DIGIT_BITS)) {
     uint64_t totals[DIGITS] = {0};
     for (int i = 0; i < count; i++)
       if (candidates[i] >= lowest)
-        totals[(candidates[i] - lowest) >> shift] += weights ? mass(weights[candidate_token(candidates[i])]) : 1;
+        totals[(candidates[i] - lowest) >> shift] +=
+            weights ? mass(weights[candidate_token(candidates[i])]) : 1;
     uint64_t digit = 0;
     for (; digit < DIGITS && totals[digit] < target; digit++) target -= totals[digit];
     if (digit == DIGITS) break;  // all of them together fall short
@@ -108,6 +111,7 @@ int32_t saltern_score(struct runtime *runtime, struct score *scores, int32_t cou
         score->token >= vocab || score->top < 0 || score->top > vocab)
       return -1;
   fesetenv(FE_DFL_ENV);
-  parallel_for(runtime->pool, score_rows, &(struct scoring){runtime, scores, top_tokens, top_logprobs}, count, 1);
+  parallel_for(runtime->pool, score_rows,
+               &(struct scoring){runtime, scores, top_tokens, top_logprobs}, count, 1);
   return 0;
 }

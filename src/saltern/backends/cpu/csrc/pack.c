@@ -33,7 +33,8 @@ static void pack_fixed_column(const float *weights, int inputs, char *panel, int
     int16_t values[GROUP];
     int count = padded(copy_group(weights, inputs, start, group));
     to_fixed(group, count, step, values, count);
-    for (int i = 0; i < count; i += 2, pairs += PAIR_BYTES) memcpy(pairs, values + i, 2 * sizeof *values);
+    for (int i = 0; i < count; i += 2, pairs += PAIR_BYTES)
+      memcpy(pairs, values + i, 2 * sizeof *values);
   }
 }
 
@@ -57,7 +58,8 @@ static void put_quants(int bits, const uint8_t quants[BLOCK], char *lines, int l
       continue;
     }
     words[i % 4 * LANES] |= (quads[i] & 15 * each_byte) << i / 4 * 4;
-    if (extra) words[(4 + i * extra / 8) * LANES] |= (quads[i] >> 4 & 15 * each_byte) << i * extra % 8;
+    if (extra)
+      words[(4 + i * extra / 8) * LANES] |= (quads[i] >> 4 & 15 * each_byte) << i * extra % 8;
   }
 }
 
@@ -67,13 +69,15 @@ static void quantize_panel(struct layout layout, const float *weights, int input
     uint8_t quants[LANES][BLOCK];
     for (int lane = 0; lane < LANES; lane++) {
       float column[BLOCK] = {0};
-      memcpy(column, weights + (size_t)lane * inputs + start, min_int(BLOCK, inputs - start) * sizeof *column);
+      memcpy(column, weights + (size_t)lane * inputs + start,
+             min_int(BLOCK, inputs - start) * sizeof *column);
       rotate_block(column, WEIGHT_ROTATION, column);
       for (int k = 0; k < BLOCK; k++) block[k][lane] = column[k];
     }
     struct block_place place = place_block(layout, start / BLOCK);
     quantize_block(layout, block, quants, (uint16_t *)(panel + place.scales));
-    for (int lane = 0; lane < LANES; lane++) put_quants(layout.bits, quants[lane], panel + place.quants, lane);
+    for (int lane = 0; lane < LANES; lane++)
+      put_quants(layout.bits, quants[lane], panel + place.quants, lane);
   }
 }
 
@@ -98,7 +102,8 @@ static void pack_panels(const void *context, int begin, int end, int thread) {
 void saltern_pack(struct pool *pool, int32_t format, const float *weights, int32_t outputs,
                   int32_t inputs, char *packed) {
   fesetenv(FE_DFL_ENV);
-  parallel_for(pool, pack_panels, &(struct packing){weights, NULL, packed, format, inputs}, outputs / LANES, 1);
+  parallel_for(pool, pack_panels, &(struct packing){weights, NULL, packed, format, inputs},
+               outputs / LANES, 1);
 }
 
 // `at` numbers the block among all those of the source.
@@ -106,9 +111,11 @@ static void copy_block(struct layout layout, const struct blocks *from, size_t a
                        struct block_place place, int lane) {
   put_quants(layout.bits, from->quants + at * BLOCK, panel + place.quants, lane);
   size_t half = layout.nested ? at / (2 * NEST_RECORDS) : at;
-  ((uint16_t *)(panel + (layout.nested ? place.nest_scales : place.scales)))[lane] = from->scales[half];
+  ((uint16_t *)(panel + (layout.nested ? place.nest_scales : place.scales)))[lane] =
+      from->scales[half];
   if (layout.offsets)
-    ((uint16_t *)(panel + (layout.nested ? place.nest_offsets : place.offsets)))[lane] = from->offsets[half];
+    ((uint16_t *)(panel + (layout.nested ? place.nest_offsets : place.offsets)))[lane] =
+        from->offsets[half];
   if (!layout.nested) return;
   for (int part = 0; part < layout.parts; part++)
     panel[place.scales + part * LANES + lane] = (char)from->sub_scales[at * layout.parts + part];
@@ -123,11 +130,13 @@ static void copy_panels(const void *context, int begin, int end, int thread) {
     char *panel = packing->packed + index * panel_bytes(packing->format, packing->inputs);
     for (size_t block = 0; block < blocks; block++)
       for (int lane = 0; lane < LANES; lane++)
-        copy_block(layout, packing->blocks, (index * LANES + lane) * blocks + block, panel, place_block(layout, block), lane);
+        copy_block(layout, packing->blocks, (index * LANES + lane) * blocks + block, panel,
+                   place_block(layout, block), lane);
   }
 }
 
 void saltern_pack_blocks(struct pool *pool, int32_t format, const struct blocks *blocks,
                          int32_t outputs, int32_t inputs, char *packed) {
-  parallel_for(pool, copy_panels, &(struct packing){NULL, blocks, packed, format, inputs}, outputs / LANES, 1);
+  parallel_for(pool, copy_panels, &(struct packing){NULL, blocks, packed, format, inputs},
+               outputs / LANES, 1);
 }

@@ -14,7 +14,9 @@
 #include "runtime.h"
 
 INLINE int padded_inputs(int inputs) { return round_up(inputs, RECORD); }
-INLINE int weight_bytes(int format) { return format == FORMAT_F32 ? 4 : 2; }  // not of block formats
+INLINE int weight_bytes(int format) {
+  return format == FORMAT_F32 ? 4 : 2;
+}  // not of block formats
 INLINE int panel_header_bytes(int format) { return format == FORMAT_FIXED16 ? VECTOR_BYTES : 0; }
 
 INLINE size_t panel_bytes(int format, int inputs) {

@@ -24,7 +24,8 @@ INLINE vf finished_sum(const struct call *call, const struct strip *strip, int r
 static void finish_strip(const struct call *call, const struct strip *strip) {
   for (int row = 0; row < strip->rows; row++)
     for (int p = 0; p < strip->panels; p++) {
-      size_t at = (size_t)(strip->first_row + row) * padded(call->out_width) + strip->numbers[p] * LANES;
+      size_t at =
+          (size_t)(strip->first_row + row) * padded(call->out_width) + strip->numbers[p] * LANES;
       vf y = finished_sum(call, strip, row, p);
       if (call->op == OP_SWIGLU)
         y = vf_mul(vf_silu(y), finished_sum(call, strip, row, ++p));
@@ -41,8 +42,10 @@ static void multiply_units(const void *context, int begin, int end, int thread) 
   const size_t stride = panel_bytes(call->format, call->in_width);
   _Alignas(VECTOR_BYTES) float sums[MAX_BAND_ROWS * STRIP_COLUMNS];
   while (begin < end) {
-    int place = begin % units, count = min_int(min_int(end - begin, units - place), STRIP_PANELS / 2);
-    struct strip strip = {.first_row = begin / units * product->band_rows, .panels = 2 * count, .sums = sums};
+    int place = begin % units,
+        count = min_int(min_int(end - begin, units - place), STRIP_PANELS / 2);
+    struct strip strip = {
+        .first_row = begin / units * product->band_rows, .panels = 2 * count, .sums = sums};
     strip.rows = min_int(product->band_rows, product->job.rows - strip.first_row);
     for (int p = 0; p < STRIP_PANELS; p++) {
       // Units alternate between two runs, so that strip after strip reads four unbroken streams.
@@ -61,9 +64,11 @@ void run_product(const struct job *job) {
   const struct call *call = job->call;
   int units = divide_up(call->out_width, call->op == OP_SWIGLU ? LANES : 2 * LANES);
   // Each band reads the weights again, so there are more only when threads would lack work.
-  int for_threads = min_int(divide_up(4 * job->runtime->shape.threads, units), job->rows / (4 * TILE_ROWS));
+  int for_threads =
+      min_int(divide_up(4 * job->runtime->shape.threads, units), job->rows / (4 * TILE_ROWS));
   int band_rows = divide_up(job->rows, max_int(divide_up(job->rows, MAX_BAND_ROWS), for_threads));
   struct product product = {*job, units, band_rows};
   for_each_row(job, is_blocks(call->format) ? prepare_block_rows : prepare_wide_rows);
-  parallel_for(job->runtime->pool, multiply_units, &product, units * divide_up(job->rows, band_rows), STRIP_PANELS / 2);
+  parallel_for(job->runtime->pool, multiply_units, &product,
+               units * divide_up(job->rows, band_rows), STRIP_PANELS / 2);
 }

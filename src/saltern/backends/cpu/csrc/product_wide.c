@@ -43,8 +43,8 @@ struct tile {
 // streams without pause, which the hardware follows better by itself.
 INLINE void fetch_ahead(int rows, int panels, const struct tile *tile, size_t *ahead) {
   if (rows == 1 && panels == STRIP_PANELS) return;
-  UNROLL for (int i = 0; i < panels; i++, *ahead += tile->ahead_step)
-    UNROLL for (int p = 0; p < STRIP_PANELS; p++) __builtin_prefetch(tile->weights[p] + *ahead);
+  UNROLLED_FOR (int i = 0; i < panels; i++, *ahead += tile->ahead_step)
+    UNROLLED_FOR (int p = 0; p < STRIP_PANELS; p++) __builtin_prefetch(tile->weights[p] + *ahead);
 }
 
 INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {
@@ -52,18 +52,19 @@ INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {
   const char *columns[MAX_TILE_PANELS];
   const int16_t *operand = (const int16_t *)tile->operand;
   size_t ahead = tile->ahead;
-  EACH_CELL(rows, panels) sums[r][p] = vi_zero();
-  UNROLL for (int p = 0; p < panels; p++) columns[p] = tile->weights[first + p];
+  EACH_CELL (rows, panels) sums[r][p] = vi_zero();
+  UNROLLED_FOR (int p = 0; p < panels; p++) columns[p] = tile->weights[first + p];
   for (int turns = tile->lines / TURN_LINES; turns; turns--) {
     fetch_ahead(rows, panels, tile, &ahead);
-    UNROLL for (int pair = 0; pair < TURN_LINES; pair++) dot_pair(rows, panels, sums, operand, GROUP, columns, pair);
+    UNROLLED_FOR (int pair = 0; pair < TURN_LINES; pair++)
+      dot_pair(rows, panels, sums, operand, GROUP, columns, pair);
     operand += 2 * TURN_LINES;
-    UNROLL for (int p = 0; p < panels; p++) columns[p] += TURN_LINES * VECTOR_BYTES;
+    UNROLLED_FOR (int p = 0; p < panels; p++) columns[p] += TURN_LINES * VECTOR_BYTES;
   }
   tile->ahead = ahead;
   float *out = tile->sums + first * LANES;
   const float *steps = tile->steps;
-  EACH_CELL(rows, panels) {
+  EACH_CELL (rows, panels) {
     float *sum = out + r * STRIP_COLUMNS + p * LANES;
     vf_store(sum, vf_fma(vf_from_vi(sums[r][p]), vf_set(steps[r]), vf_load(sum)));
   }
@@ -74,21 +75,22 @@ INLINE void float_line(int format, int rows, int panels, vf sums[TILE_ROWS][MAX_
                        const struct tile *tile, int first, size_t line) {
 #ifdef TIER_BF16
   if (format == FORMAT_BF16_DOT) {
-    EACH_CELL(rows, panels)
+    EACH_CELL (rows, panels)
       sums[r][p] = vf_dot2_bf16(sums[r][p], (const int16_t *)tile->operand + r * GROUP + 2 * line,
                                 vi_load(tile->weights[first + p] + line * VECTOR_BYTES));
     return;
   }
 #endif
   const int inputs = format == FORMAT_F32 ? 1 : 2;
-  UNROLL for (int i = 0; i < inputs; i++)
-    UNROLL for (int p = 0; p < panels; p++) {
+  UNROLLED_FOR (int i = 0; i < inputs; i++)
+    UNROLLED_FOR (int p = 0; p < panels; p++) {
       const char *from = tile->weights[first + p] + line * VECTOR_BYTES;
       vf weights = format == FORMAT_F32   ? vf_load((const float *)from)
                    : format == FORMAT_F16 ? vf_from_halves(from + i * VECTOR_BYTES / 2)
                                           : vf_from_bf16(from, i);
-      UNROLL for (int r = 0; r < rows; r++)
-        sums[r][p] = vf_fma(vf_set(((const float *)tile->operand)[r * GROUP + inputs * line + i]), weights, sums[r][p]);
+      UNROLLED_FOR (int r = 0; r < rows; r++)
+        sums[r][p] = vf_fma(vf_set(((const float *)tile->operand)[r * GROUP + inputs * line + i]),
+                            weights, sums[r][p]);
     }
 }
 
@@ -96,14 +98,14 @@ INLINE void float_tile(int format, int rows, int panels, struct tile *tile, int 
   vf sums[TILE_ROWS][MAX_TILE_PANELS];
   float *out = tile->sums + first * LANES;
   size_t ahead = tile->ahead;
-  EACH_CELL(rows, panels) sums[r][p] = vf_load(out + r * STRIP_COLUMNS + p * LANES);
+  EACH_CELL (rows, panels) sums[r][p] = vf_load(out + r * STRIP_COLUMNS + p * LANES);
   for (size_t turn = 0; turn < (size_t)tile->lines; turn += TURN_LINES) {
     fetch_ahead(rows, panels, tile, &ahead);
-    ROLLED for (size_t line = turn; line < turn + TURN_LINES; line++)
+    ROLLED_FOR (size_t line = turn; line < turn + TURN_LINES; line++)
       float_line(format, rows, panels, sums, tile, first, line);
   }
   tile->ahead = ahead;
-  EACH_CELL(rows, panels) vf_store(out + r * STRIP_COLUMNS + p * LANES, sums[r][p]);
+  EACH_CELL (rows, panels) vf_store(out + r * STRIP_COLUMNS + p * LANES, sums[r][p]);
 }
 
 INLINE void any_tile(int format, int rows, int panels, struct tile *tile, int first) {
@@ -138,7 +140,8 @@ DEFINE_TILES(bf16_dot_tiles, FORMAT_BF16_DOT)
 #endif
 
 static tiles_fn *const TILES[] = {
-    [FORMAT_FIXED16] = fixed_tiles, [FORMAT_BF16] = bf16_tiles, [FORMAT_F16] = f16_tiles, [FORMAT_F32] = f32_tiles,
+    [FORMAT_FIXED16] = fixed_tiles,     [FORMAT_BF16] = bf16_tiles,
+    [FORMAT_F16] = f16_tiles,           [FORMAT_F32] = f32_tiles,
 #ifdef TIER_BF16
     [FORMAT_BF16_DOT] = bf16_dot_tiles,
 #endif
@@ -146,11 +149,13 @@ static tiles_fn *const TILES[] = {
 
 void multiply_wide(const struct job *job, const struct strip *strip) {
   const int format = job->call->format, inputs = padded_inputs(job->call->in_width);
-  const int input_bytes = LANES * weight_bytes(format), row_tiles = divide_up(strip->rows, TILE_ROWS);
+  const int input_bytes = LANES * weight_bytes(format),
+            row_tiles = divide_up(strip->rows, TILE_ROWS);
   for (int start = 0; start < inputs; start += GROUP) {
     struct tile tile = {.lines = min_int(GROUP, inputs - start) * input_bytes / VECTOR_BYTES};
     for (int p = 0; p < STRIP_PANELS; p++)
-      tile.weights[p] = strip->weights[p] + panel_header_bytes(format) + (size_t)start * input_bytes;
+      tile.weights[p] =
+          strip->weights[p] + panel_header_bytes(format) + (size_t)start * input_bytes;
     tile.ahead = GROUP * input_bytes;
     tile.ahead_step = divide_up(TURN_LINES * VECTOR_BYTES, row_tiles * strip->panels);
     for (int row = 0, rows, tiles = row_tiles; tiles; row += rows, tiles--) {

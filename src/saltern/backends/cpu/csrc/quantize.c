@@ -16,15 +16,17 @@ static void find_extremes(float weights[BLOCK][LANES], float extremes[LANES]) {
   for (int lane = 0; lane < LANES; lane++) extremes[lane] = 1e-15f;
   for (int k = 0; k < BLOCK; k++)
     for (int lane = 0; lane < LANES; lane++)
-      extremes[lane] = fabsf(weights[k][lane]) > fabsf(extremes[lane]) ? weights[k][lane] : extremes[lane];
+      extremes[lane] =
+          fabsf(weights[k][lane]) > fabsf(extremes[lane]) ? weights[k][lane] : extremes[lane];
 }
 
 // Rounds the weights times `inverse`, and gives the best scale for those quants and its error.
-static void try_scale(struct layout layout, float weights[BLOCK][LANES], vf inverse, float scales[LANES],
-                      float errors[LANES]) {
+static void try_scale(struct layout layout, float weights[BLOCK][LANES], vf inverse,
+                      float scales[LANES], float errors[LANES]) {
   vf misses = vf_zero(), overlap = vf_zero(), squares = vf_set(1e-6f);
   for (int k = 0; k < BLOCK; k++) {
-    vf x = vf_mul(vf_load(weights[k]), inverse), quant = nearest_quant(layout, x), miss = vf_sub(x, quant);
+    vf x = vf_mul(vf_load(weights[k]), inverse), quant = nearest_quant(layout, x),
+       miss = vf_sub(x, quant);
     misses = vf_fma(miss, miss, misses);
     overlap = vf_fma(miss, quant, overlap);
     squares = vf_fma(quant, quant, squares);
@@ -55,6 +57,7 @@ void quantize_block(struct layout layout, float weights[BLOCK][LANES], uint8_t q
   }
   for (int k = 0; k < BLOCK; k++) {
     vf_store(rounded, nearest_quant(layout, vf_mul(vf_load(weights[k]), vf_load(inverses))));
-    for (int lane = 0; lane < LANES; lane++) quants[lane][k] = (uint8_t)((int)rounded[lane] + layout.zero);
+    for (int lane = 0; lane < LANES; lane++)
+      quants[lane][k] = (uint8_t)((int)rounded[lane] + layout.zero);
   }
 }

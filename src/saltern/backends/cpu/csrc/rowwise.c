@@ -16,7 +16,8 @@ void rms_normalize(const float *in, const float *weight, float epsilon, int widt
 void rms_norm_rows(const void *context, int begin, int end, int thread) {
   const struct call *call = ((const struct job *)context)->call;
   for (int row = begin; row < end; row++)
-    rms_normalize(in_row(call, row), call->vector, call->epsilon, call->in_width, out_row(call, row));
+    rms_normalize(in_row(call, row), call->vector, call->epsilon, call->in_width,
+                  out_row(call, row));
 }
 
 // Writes a row's cosines, then its sines. The angle is rounded to float32, as in training.
@@ -25,7 +26,8 @@ void angle_rows(const void *context, int begin, int end, int thread) {
   int half = job->call->out_width / 2;
   for (int row = begin; row < end; row++) {
     float *out = out_row(job->call, row), position = (float)job->runtime->rows[row].position;
-    for (int i = 0; i < half; i++) sine_cosine(position * job->call->vector[i], out + half + i, out + i);
+    for (int i = 0; i < half; i++)
+      sine_cosine(position * job->call->vector[i], out + half + i, out + i);
   }
 }
 
@@ -33,7 +35,8 @@ void wanted_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct call *call = job->call;
   for (int row = begin; row < end; row++)
-    memcpy(out_row(call, row), in_row(call, job->runtime->wanted_rows[row]), call->in_width * sizeof(float));
+    memcpy(out_row(call, row), in_row(call, job->runtime->wanted_rows[row]),
+           call->in_width * sizeof(float));
 }
 
 void join_rows(const void *context, int begin, int end, int thread) {
@@ -41,7 +44,8 @@ void join_rows(const void *context, int begin, int end, int thread) {
   const int rest = call->out_width - call->in_width;
   for (int row = begin; row < end; row++) {
     memcpy(out_row(call, row), in_row(call, row), call->in_width * sizeof(float));
-    memcpy(out_row(call, row) + call->in_width, call->add + (size_t)row * padded(rest), rest * sizeof(float));
+    memcpy(out_row(call, row) + call->in_width, call->add + (size_t)row * padded(rest),
+           rest * sizeof(float));
   }
 }
 

@@ -6,8 +6,9 @@
 #include "fixed.h"
 
 void saltern_abi(int32_t out[7]) {
-  const int32_t facts[7] = {ABI_VERSION,         sizeof(struct call),  sizeof(struct shape), sizeof(struct slice),
-                            sizeof(struct draw), sizeof(struct score), sizeof(struct blocks)};
+  const int32_t facts[7] = {ABI_VERSION,          sizeof(struct call), sizeof(struct shape),
+                            sizeof(struct slice), sizeof(struct draw), sizeof(struct score),
+                            sizeof(struct blocks)};
   memcpy(out, facts, sizeof facts);
 }
 
@@ -32,7 +33,8 @@ static void *carve(struct carver *carver, size_t bytes) {
 static struct runtime *lay_out(const struct shape *shape, struct carver *carver) {
   struct runtime runtime = {.shape = *shape}, *home;
   size_t rows = shape->max_rows, slots = rows + SPARE_SLOTS;
-  size_t groups = divide_up(shape->max_inputs, GROUP), vocab = round_up(shape->vocab_size, 4 * LANES);
+  size_t groups = divide_up(shape->max_inputs, GROUP),
+         vocab = round_up(shape->vocab_size, 4 * LANES);
   CARVE(home, 1);
   CARVE(runtime.rows, rows);
   CARVE(runtime.wanted_rows, rows);
@@ -73,7 +75,8 @@ struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
 }
 
 static bool slice_fits(const struct shape *shape, const struct slice *slice) {
-  if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count) return false;
+  if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count)
+    return false;
   if (slice->wanted < 0 || slice->wanted > slice->stop - slice->start) return false;
   int blocks = divide_up(slice->stop, shape->block_size);
   if (blocks > slice->block_count) return false;

@@ -89,14 +89,17 @@ struct job {
 };
 
 // A partial result is the weighted values, then the largest score and the sum of the weights.
-INLINE size_t partial_floats(const struct shape *shape) { return (size_t)padded_head(shape) + LANES; }
+INLINE size_t partial_floats(const struct shape *shape) {
+  return (size_t)padded_head(shape) + LANES;
+}
 
 INLINE char *page_at(const struct runtime *runtime, const int32_t *blocks, int page, int layer,
                      int kv_head) {
   const struct shape *shape = &runtime->shape;
   int per_block = shape->block_size / PAGE_TOKENS;
   size_t index = (size_t)blocks[page / per_block] * per_block + page % per_block;
-  return runtime->kv + ((index * shape->layers + layer) * shape->kv_heads + kv_head) * page_bytes(shape);
+  return runtime->kv +
+         ((index * shape->layers + layer) * shape->kv_heads + kv_head) * page_bytes(shape);
 }
 
 INLINE float *out_row(const struct call *call, int row) {

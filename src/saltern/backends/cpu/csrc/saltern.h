@@ -13,15 +13,33 @@ enum format {
   FORMAT_FIXED16,   // int16, times one scale per column
   FORMAT_BF16_DOT,  // BF16, for the BF16 dot instruction
   // Floats, multiplied in float32.
-  FORMAT_BF16, FORMAT_F16, FORMAT_F32,
+  FORMAT_BF16,
+  FORMAT_F16,
+  FORMAT_F32,
   // Blocks of small integers: ours, which are rotated before they are rounded, and GGUF's.
-  FORMAT_INT8, FORMAT_INT6, FORMAT_INT4,
-  FORMAT_Q8_0, FORMAT_Q5_0, FORMAT_Q4_0, FORMAT_Q5_1, FORMAT_Q4_1, FORMAT_Q6_K, FORMAT_Q5_K, FORMAT_Q4_K,
+  FORMAT_INT8,
+  FORMAT_INT6,
+  FORMAT_INT4,
+  FORMAT_Q8_0,
+  FORMAT_Q5_0,
+  FORMAT_Q4_0,
+  FORMAT_Q5_1,
+  FORMAT_Q4_1,
+  FORMAT_Q6_K,
+  FORMAT_Q5_K,
+  FORMAT_Q4_K,
 };
 
 enum op {
-  OP_EMBED, OP_RMS_NORM, OP_LINEAR, OP_SWIGLU, OP_ANGLES, OP_ATTENTION, OP_WANTED,
-  OP_JOIN, OP_GATE,  // for weights whose parts differ in format, and so cannot be one product
+  OP_EMBED,
+  OP_RMS_NORM,
+  OP_LINEAR,
+  OP_SWIGLU,
+  OP_ANGLES,
+  OP_ATTENTION,
+  OP_WANTED,
+  OP_JOIN,
+  OP_GATE,  // for weights whose parts differ in format, and so cannot be one product
 };
 
 // One recorded operation. Rows of activations lie `padded(width)` floats apart.

@@ -10,10 +10,12 @@ enum { NO_TOKEN = -1, NOISE_RUN = 4 * LANES };
 
 // Penalties come first, then the bias. Each token is penalized once, however often it appears.
 static void adjust(const struct draw *draw, float *logits, int32_t *counts) {
-  if (draw->repetition_penalty != 1 || draw->presence_penalty != 0 || draw->frequency_penalty != 0) {
+  if (draw->repetition_penalty != 1 || draw->presence_penalty != 0 ||
+      draw->frequency_penalty != 0) {
     for (int i = 0; i < draw->prompt_length; i++) counts[draw->tokens[i]] = 1;
     for (int i = draw->prompt_length; i < draw->length; i++)
-      counts[draw->tokens[i]] = max_int(counts[draw->tokens[i]], 1) + 1;  // one more than its outputs
+      counts[draw->tokens[i]] =
+          max_int(counts[draw->tokens[i]], 1) + 1;  // one more than its outputs
     for (int i = 0; i < draw->length; i++) {
       int token = draw->tokens[i], outputs = counts[token] - 1;
       if (outputs < 0) continue;
@@ -35,7 +37,8 @@ static int first_at(const float *logits, float largest) {
 }
 
 // Each token's probability over the likeliest's. Tokens at the floor of vf_exp2 get 0.
-static void weigh_tokens(const float *logits, int vocab, float largest, float temperature, float *weights) {
+static void weigh_tokens(const float *logits, int vocab, float largest, float temperature,
+                         float *weights) {
   vf scale = vf_set(fminf(LOG2_E / temperature, FLT_MAX)), floor = vf_exp2(vf_set(-EXP2_LIMIT));
   for (int i = 0; i < vocab; i += LANES) {
     vf below = vf_sub(vf_load_below(logits, i, vocab, -INFINITY), vf_set(largest));
@@ -44,7 +47,8 @@ static void weigh_tokens(const float *logits, int vocab, float largest, float te
 }
 
 // Zeroes the weights of the tokens that top-k, then top-p, then min-p remove.
-static void filter(const struct draw *draw, const float *logits, int vocab, float *weights, uint64_t *candidates) {
+static void filter(const struct draw *draw, const float *logits, int vocab, float *weights,
+                   uint64_t *candidates) {
   bool top_k = draw->top_k > 0 && draw->top_k < vocab, top_p = draw->top_p < 1;
   if (top_k || top_p) {
     int count = vocab;
@@ -62,7 +66,8 @@ static void filter(const struct draw *draw, const float *logits, int vocab, floa
     }
   }
   if (draw->min_p > 0)
-    for (int token = 0; token < vocab; token++) weights[token] = weights[token] < draw->min_p ? 0 : weights[token];
+    for (int token = 0; token < vocab; token++)
+      weights[token] = weights[token] < draw->min_p ? 0 : weights[token];
 }
 
 // Philox4x32-10 (Salmon et al., 2011), for the NOISE_RUN tokens from `first` on. Token t takes
@@ -72,7 +77,8 @@ static void philox(const struct draw *draw, int first, uint32_t words[4][LANES])
     uint32_t a = (uint32_t)(first / 4 + i), b = (uint32_t)(draw->length - draw->prompt_length);
     uint32_t c = (uint32_t)draw->choice, d = 0;
     uint32_t key_low = (uint32_t)draw->seed, key_high = (uint32_t)(draw->seed >> 32);
-    UNROLL for (int round = 0; round < 10; round++, key_low += 0x9e3779b9u, key_high += 0xbb67ae85u) {
+    UNROLLED_FOR (int round = 0; round < 10;
+                  round++, key_low += 0x9e3779b9u, key_high += 0xbb67ae85u) {
       uint64_t from_a = (uint64_t)a * 0xd2511f53u, from_c = (uint64_t)c * 0xcd9e8d57u;
       a = (uint32_t)(from_c >> 32) ^ b ^ key_low, b = (uint32_t)from_c;
       c = (uint32_t)(from_a >> 32) ^ d ^ key_high, d = (uint32_t)from_a;
@@ -95,9 +101,11 @@ static int race(const struct draw *draw, const float *weights, int vocab) {
     philox(draw, first, words);
     for (int w = 0; w < 4; w++) {
       float at_most_uniform[LANES];
-      for (int i = 0; i < LANES; i++) at_most_uniform[i] = (float)(int32_t)(words[w][i] >> 8) * 0x1p-24f;
+      for (int i = 0; i < LANES; i++)
+        at_most_uniform[i] = (float)(int32_t)(words[w][i] >> 8) * 0x1p-24f;
       vf reach = vf_mul(vf_load(weights + first + w * LANES), vf_set((float)best_time * 1.001f));
-      for (unsigned lanes = vf_at_least(reach, vf_load(at_most_uniform)); lanes; lanes &= lanes - 1) {
+      for (unsigned lanes = vf_at_least(reach, vf_load(at_most_uniform)); lanes;
+           lanes &= lanes - 1) {
         int lane = __builtin_ctz(lanes), token = first + w * LANES + lane;
         if (weights[token] == 0) continue;
         double time = -natural_log(1 - (words[w][lane] + 0.5) * 0x1p-32) / weights[token];
@@ -113,7 +121,8 @@ static bool has_adjustments(const struct draw *draw) {
          draw->frequency_penalty != 0;
 }
 
-static int draw_token(const struct runtime *runtime, const struct draw *draw, const struct sampler_scratch *scratch) {
+static int draw_token(const struct runtime *runtime, const struct draw *draw,
+                      const struct sampler_scratch *scratch) {
   const int vocab = runtime->shape.vocab_size;
   const float *logits = logits_row(runtime, draw->row);
   if (!all_finite(logits, vocab)) return NO_TOKEN;
@@ -138,7 +147,8 @@ struct sampling {
 static void draw_tokens(const void *context, int begin, int end, int thread) {
   const struct sampling *sampling = context;
   for (int i = begin; i < end; i++)
-    sampling->tokens[i] = draw_token(sampling->runtime, &sampling->draws[i], &sampling->runtime->samplers[thread]);
+    sampling->tokens[i] =
+        draw_token(sampling->runtime, &sampling->draws[i], &sampling->runtime->samplers[thread]);
 }
 
 static bool all_below(const int32_t *tokens, int count, int vocab) {
@@ -147,7 +157,8 @@ static bool all_below(const int32_t *tokens, int count, int vocab) {
   return inside;
 }
 
-int32_t saltern_sample(struct runtime *runtime, const struct draw *draws, int32_t count, int32_t *tokens) {
+int32_t saltern_sample(struct runtime *runtime, const struct draw *draws, int32_t count,
+                       int32_t *tokens) {
   const int vocab = runtime->shape.vocab_size;
   for (const struct draw *draw = draws; draw < draws + count; draw++) {
     if (draw->row < 0 || draw->row >= runtime->wanted_count) return -1;

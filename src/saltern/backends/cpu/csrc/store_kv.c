@@ -34,12 +34,14 @@ static void store_value(const struct shape *shape, const float *value, char *pag
     largest = vf_max(vf_abs(x), largest);
     poison = vf_fma(x, vf_zero(), poison);
   }
-  float step = value_steps(shape, page)[slot] = vf_largest(largest) * (1 / VALUE_LARGEST) + vf_sum(poison);
-  int16_t fixed[MAX_HEAD_DIM], *values = (int16_t *)page_values(shape, page) + slot / 2 * 2 * LANES + slot % 2;
+  float step = value_steps(shape, page)[slot] =
+      vf_largest(largest) * (1 / VALUE_LARGEST) + vf_sum(poison);
+  int16_t fixed[MAX_HEAD_DIM],
+      *values = (int16_t *)page_values(shape, page) + slot / 2 * 2 * LANES + slot % 2;
   int dims = padded_head(shape);
   to_fixed(value, shape->head_dim, step, fixed, dims);
   for (int i = 0; i < dims; i += LANES, values += PAGE_TOKENS * LANES)
-    UNROLL for (int lane = 0; lane < LANES; lane++) values[2 * lane] = fixed[i + lane];
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) values[2 * lane] = fixed[i + lane];
 }
 
 void store_kv_rows(const void *context, int begin, int end, int thread) {
@@ -53,7 +55,8 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
   for (int r = begin; r < end; r++) {
     const struct row *row = &runtime->rows[r];
     const float *head = in_row(call, r), *angles = call->add + (size_t)r * padded(head_dim);
-    for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads; at++, head += head_dim) {
+    for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads;
+         at++, head += head_dim) {
       place_head(call, head, call->query_norm, angles, head_dim, placed);
       float step = fixed_step(placed, head_dim);
       to_fixed(placed, head_dim, step, runtime->queries + at * dims, dims);

@@ -6,20 +6,31 @@
 enum { TILE_ROWS = 6 };
 INLINE int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 
-typedef struct { __m256 low, high; } vf;
-typedef struct { __m256i low, high; } vi;
+typedef struct {
+  __m256 low, high;
+} vf;
+typedef struct {
+  __m256i low, high;
+} vi;
 
-#define BOTH(type, op, a, b) (type){op((a).low, (b).low), op((a).high, (b).high)}
+#define BOTH(type, op, a, b) \
+  (type) { op((a).low, (b).low), op((a).high, (b).high) }
 
 INLINE vf vf_set(float x) { return (vf){_mm256_set1_ps(x), _mm256_set1_ps(x)}; }
-INLINE vf vf_load(const float *from) { return (vf){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }
-INLINE void vf_store(float *to, vf x) { _mm256_storeu_ps(to, x.low), _mm256_storeu_ps(to + 8, x.high); }
+INLINE vf vf_load(const float *from) {
+  return (vf){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)};
+}
+INLINE void vf_store(float *to, vf x) {
+  _mm256_storeu_ps(to, x.low), _mm256_storeu_ps(to + 8, x.high);
+}
 INLINE vf vf_from_halves(const void *from) {
-  return (vf){_mm256_cvtph_ps(_mm_loadu_si128(from)), _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + 1))};
+  return (vf){_mm256_cvtph_ps(_mm_loadu_si128(from)),
+              _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + 1))};
 }
 INLINE __m256 bf16_half(const __m256i *pairs, int which) {
   __m256i x = _mm256_loadu_si256(pairs);
-  return _mm256_castsi256_ps(which ? _mm256_blend_epi16(_mm256_setzero_si256(), x, 0xaa) : _mm256_slli_epi32(x, 16));
+  return _mm256_castsi256_ps(which ? _mm256_blend_epi16(_mm256_setzero_si256(), x, 0xaa)
+                                   : _mm256_slli_epi32(x, 16));
 }
 INLINE vf vf_from_bf16(const void *pairs, int which) {
   return (vf){bf16_half(pairs, which), bf16_half((const __m256i *)pairs + 1, which)};
@@ -51,10 +62,10 @@ INLINE unsigned vf_at_least(vf a, vf b) {
          (unsigned)_mm256_movemask_ps(_mm256_cmp_ps(a.high, b.high, _CMP_GE_OQ)) << 8;
 }
 
-#define REDUCE(op, x)                                                                      \
-  __m256 eight = _mm256_##op##_ps(x.low, x.high);                                          \
+#define REDUCE(op, x)                                                                          \
+  __m256 eight = _mm256_##op##_ps(x.low, x.high);                                              \
   __m128 four = _mm_##op##_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)); \
-  __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                             \
+  __m128 two = _mm_##op##_ps(four, _mm_movehl_ps(four, four));                                 \
   return _mm_cvtss_f32(_mm_##op##_ss(two, _mm_movehdup_ps(two)))
 
 INLINE float vf_sum(vf x) { REDUCE(add, x); }
@@ -89,12 +100,16 @@ INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
       "vpaddd %[second], %[sum_high], %[sum_high]"
       : [sum_low] "+x"(sums.low), [sum_high] "+x"(sums.high), [first] "=&x"(first),
         [second] "=&x"(second)
-      : [a] "m"(*(const int16_t(*)[2])a), [low] "x"(pairs.low), [high] "x"(pairs.high));
+      : [a] "m"(*(const int16_t (*)[2])a), [low] "x"(pairs.low), [high] "x"(pairs.high));
   return sums;
 }
 
-INLINE __m256 int8_half(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
-INLINE vf vf_from_int8(const void *from) { return (vf){int8_half(from), int8_half((const char *)from + 8)}; }
+INLINE __m256 int8_half(const void *from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+}
+INLINE vf vf_from_int8(const void *from) {
+  return (vf){int8_half(from), int8_half((const char *)from + 8)};
+}
 INLINE vi vi_or(vi a, vi b) { return BOTH(vi, _mm256_or_si256, a, b); }
 
 INLINE __m256i field_half(__m256i x, int shift, uint32_t mask) {
@@ -110,7 +125,9 @@ typedef struct {
   const int32_t *correction;
 } dot4;
 
-INLINE dot4 dot4_start(const int32_t *correction, int bits) { return (dot4){vi_zero(), vi_zero(), correction}; }
+INLINE dot4 dot4_start(const int32_t *correction, int bits) {
+  return (dot4){vi_zero(), vi_zero(), correction};
+}
 
 // The empty assembly stops compilers from regrouping a tile's sums, which spills them.
 INLINE vi pinned(vi x) {
@@ -119,13 +136,14 @@ INLINE vi pinned(vi x) {
 }
 
 INLINE vi widened(vi wide, vi narrow) {
-  vi ones = {_mm256_set1_epi16(1), _mm256_set1_epi16(1)}, sums = BOTH(vi, _mm256_madd_epi16, narrow, ones);
+  vi ones = {_mm256_set1_epi16(1), _mm256_set1_epi16(1)},
+     sums = BOTH(vi, _mm256_madd_epi16, narrow, ones);
   return BOTH(vi, _mm256_add_epi32, wide, sums);
 }
 
 INLINE vi broadcast_word(const void *from) {
   __m256i word;  // unlike vpbroadcastd, this takes no vector unit on AMD
-  __asm__("vbroadcastss %1, %0" : "=x"(word) : "m"(*(const char(*)[4])from));
+  __asm__("vbroadcastss %1, %0" : "=x"(word) : "m"(*(const char (*)[4])from));
   return (vi){word, word};
 }
 

@@ -21,7 +21,8 @@ INLINE void vf_store(float *to, vf x) { _mm512_storeu_ps(to, x); }
 INLINE vf vf_from_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE vf vf_from_bf16(const void *pairs, int which) {
   vi x = _mm512_loadu_si512(pairs);
-  return _mm512_castsi512_ps(which ? _mm512_and_si512(x, _mm512_set1_epi32(-65536)) : _mm512_slli_epi32(x, 16));
+  return _mm512_castsi512_ps(which ? _mm512_and_si512(x, _mm512_set1_epi32(-65536))
+                                   : _mm512_slli_epi32(x, 16));
 }
 INLINE vf vf_add(vf a, vf b) { return _mm512_add_ps(a, b); }
 INLINE vf vf_sub(vf a, vf b) { return _mm512_sub_ps(a, b); }
@@ -32,7 +33,9 @@ INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf vf_min(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 
-INLINE unsigned lanes_below(int end) { return end <= 0 ? 0 : end >= LANES ? 0xffff : (1u << end) - 1; }
+INLINE unsigned lanes_below(int end) {
+  return end <= 0 ? 0 : end >= LANES ? 0xffff : (1u << end) - 1;
+}
 INLINE vf vf_keep(vf x, int begin, int end, float fill) {
   return _mm512_mask_mov_ps(vf_set(fill), (__mmask16)(lanes_below(end) & ~lanes_below(begin)), x);
 }
@@ -94,7 +97,9 @@ INLINE vi vi_field(vi x, int shift, uint32_t mask) {
   return _mm512_and_si512(x, _mm512_set1_epi32((int)mask));
 }
 
-typedef struct { vi narrow, wide; } dot4;  // int16, unused with VNNI, and int32
+typedef struct {
+  vi narrow, wide;
+} dot4;  // int16, unused with VNNI, and int32
 
 INLINE dot4 dot4_start(const int32_t *correction, int bits) {
   return (dot4){vi_zero(), correction ? broadcast_word(correction) : vi_zero()};

@@ -4,11 +4,15 @@
 enum { TILE_ROWS = 2 };
 INLINE int tile_panels(int rows) { return (void)rows, 1; }
 
-typedef struct { float lane[LANES]; } vf;
-typedef struct { int32_t lane[LANES]; } vi;
+typedef struct {
+  float lane[LANES];
+} vf;
+typedef struct {
+  int32_t lane[LANES];
+} vi;
 
-#define LANEWISE(type, expression)                          \
-  type result;                                              \
+#define LANEWISE(type, expression)                               \
+  type result;                                                   \
   for (int i = 0; i < LANES; i++) result.lane[i] = (expression); \
   return result
 
@@ -58,7 +62,11 @@ INLINE float vf_largest(vf x) {
 }
 
 INLINE vi vi_zero(void) { LANEWISE(vi, 0); }
-INLINE vi vi_load(const void *from) { vi x; memcpy(&x, from, sizeof x); return x; }
+INLINE vi vi_load(const void *from) {
+  vi x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
 INLINE vf vf_from_vi(vi x) { LANEWISE(vf, (float)x.lane[i]); }
 // To the nearest integer, ties to even. What does not fit gives an unspecified value.
 INLINE vi vi_round(vf x) { LANEWISE(vi, (int32_t)lrintf(x.lane[i])); }
@@ -88,14 +96,18 @@ INLINE vi vi_or(vi a, vi b) { LANEWISE(vi, a.lane[i] | b.lane[i]); }
 
 // Shifts each lane right, or left if `shift` is negative, and masks it.
 INLINE vi vi_field(vi x, int shift, uint32_t mask) {
-  LANEWISE(vi, (int32_t)((shift < 0 ? (uint32_t)x.lane[i] << -shift : (uint32_t)x.lane[i] >> shift) & mask));
+  LANEWISE(
+      vi,
+      (int32_t)((shift < 0 ? (uint32_t)x.lane[i] << -shift : (uint32_t)x.lane[i] >> shift) & mask));
 }
 
 // A dot product of bytes, under way. Its total is the sum of (quant - zero) * a over up to eight
 // quads, where `*correction` is -zero times the sum of all those `a`.
 typedef vi dot4;
 
-INLINE dot4 dot4_start(const int32_t *correction, int bits) { LANEWISE(vi, correction ? *correction : 0); }
+INLINE dot4 dot4_start(const int32_t *correction, int bits) {
+  LANEWISE(vi, correction ? *correction : 0);
+}
 
 // Each lane of `quad` holds four unsigned quants of `bits` bits, and `index` counts from 0. With
 // 8 bits zero is 128, and neither a[0] + a[1] nor a[2] + a[3] may exceed 128 in size.

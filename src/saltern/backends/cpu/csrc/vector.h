@@ -13,13 +13,13 @@
 
 #if defined(EMULATE_AVX512) && defined(TIER_AVX512)  // unrolled, it takes far too long to compile
 #define INLINE static __attribute__((noinline, unused))
-#define UNROLL
+#define UNROLLED_FOR for
 #else
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #endif
 
-#define ROLLED _Pragma("GCC unroll 1")
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 // How many results of vpmaddubsw fit in an int16, for quants of so many bits.
 #define NARROW_CHAIN(bits) ((bits) <= 6 ? 8 >> ((bits) - 4) : 1)
