@@ -117,7 +117,10 @@ def measure(checkpoint: Checkpoint, quantization: str, threads: int, limits: Lim
     head = hidden * config["vocab_size"]
     shapes = [tensor.shape for name, tensor in checkpoint.tensors.items() if ".layers." in name]
     body = sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
-    backend = CpuBackend(build_model(checkpoint), threads=threads, quantization=quantization)
+    # Portable, since the limit is that of the integer instructions, not the BF16 one.
+    backend = CpuBackend(
+        build_model(checkpoint), threads=threads, quantization=quantization, arithmetic="portable"
+    )
     footprint, label = backend.footprint, quantization.replace("none", "16-bit")
     bandwidth, peak = limits.bytes_per_s, partial(limits.operations_per_s, _DOTS[quantization])
     with closing(backend.load(_CAPACITY, no_progress)) as runner:

@@ -90,7 +90,7 @@ def test_more_spans_than_spare_slots_change_nothing(awkward):
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier, quantization):
     def overflow_on_token_zero(tensors):
-        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][:, :32] = 0  # a whole block stays exactly zero
         tensors["model.embed_tokens.weight"][0, 0] = 5
         tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
 
