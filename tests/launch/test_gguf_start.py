@@ -54,3 +54,11 @@ def test_sampling_defaults_come_from_the_file(tmp_path, caplog):
     with pytest.raises(ModelError, match=r"model\.gguf has a bad top_p"):
         LLM(suggesting(top_p=7.0))
     LLM(tmp_path, generation_config="none").shutdown()
+
+    for wrong in ("warm", ["warm"], [0.5, 0.7]):
+        with pytest.raises(ModelError, match=r"model\.gguf has a bad temperature"):
+            LLM(suggesting(temp=wrong, mirostat=2))
+    caplog.clear()
+    with LLM(tmp_path, generation_config="none") as llm:
+        assert llm.served.defaults.temperature is None
+    assert "mirostat" not in caplog.text

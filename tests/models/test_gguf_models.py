@@ -47,7 +47,8 @@ def test_a_quantized_file_matches_transformers_on_its_values(tmp_path, name):
         weights[key] = torch.tensor(rows[np.argsort(row_order(key, config, len(rows)))])
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
-    divergence = mean_kl(reference_logprobs(folder, TOKENS), saltern_logprobs(path, TOKENS))
+    served = saltern_logprobs(path, TOKENS, arithmetic="portable")
+    divergence = mean_kl(reference_logprobs(folder, TOKENS), served)
     print(f"mean KL {divergence:.1e}")
     assert divergence < (MAX_MEAN_KL if name == "llama-floats" else MAX_QUANTIZED_KL)
 
@@ -56,7 +57,8 @@ def assert_matches_folder(folder, keys, tensors=None, dtype="F32"):
     metadata, weights = convert(folder)
     metadata |= small_sentencepiece() | keys
     path = write_gguf(folder / "model.gguf", metadata, weights | (tensors or {}), dtype)
-    divergence = mean_kl(reference_logprobs(folder, TOKENS), saltern_logprobs(path, TOKENS))
+    served = saltern_logprobs(path, TOKENS, arithmetic="portable")
+    divergence = mean_kl(reference_logprobs(folder, TOKENS), served)
     print(f"mean KL {divergence:.1e}")
     assert divergence < MAX_MEAN_KL
 
@@ -97,7 +99,7 @@ def test_smollm2_answers_as_its_folder_does(smol, tmp_path):
 
     def answer(model):
         question = [{"role": "user", "content": "What is the capital of France? <|im_end|>"}]
-        with LLM(model, max_model_len=256) as llm:
+        with LLM(model, max_model_len=256, arithmetic="portable") as llm:
             [result] = llm.chat(question, SamplingParams(temperature=0, max_tokens=24))
         return result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].text
 

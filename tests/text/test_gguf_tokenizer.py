@@ -63,6 +63,18 @@ def test_only_some_take_a_whole_word_without_merges(tmp_path, pre, count):
     assert len(load(tmp_path, metadata).encode("salt")) == count
 
 
+def test_pieces_that_imply_too_many_merges_are_refused(tmp_path):
+    text = "".join(map(chr, range(0x100, 0x200)))
+    tokens = ["<unk>", "<s>", "</s>", *(text[a:b] for b in range(257) for a in range(b))]
+    metadata = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.scores": [0.0] * len(tokens),
+    }
+    with pytest.raises(ModelError, match=r"tokenizer\.ggml\.tokens .* more than 2,097,152 merges"):
+        load(tmp_path, metadata)
+
+
 def test_an_unknown_pre_tokenizer_is_refused_and_a_missing_one_is_reported(tmp_path, caplog):
     with pytest.raises(ModelError, match=r"tokenizer\.ggml\.pre .*smollm.* got 'viking'"):
         load(tmp_path, small_byte_level("viking"))

@@ -146,14 +146,16 @@ class SamplingParams:
         return {name: max(map(int, tokens)) for name, tokens in fields.items() if tokens}
 
 
-def model_defaults(generation_config: Mapping[str, Any]) -> SamplingParams:
+def model_defaults(
+    generation_config: Mapping[str, Any], origin: str = "generation_config.json"
+) -> SamplingParams:
     """Read the sampling defaults of a generation_config.json. `do_sample` is not one of them."""
     values = {name: generation_config.get(key) for name, key in _FILE_KEYS.items()}
     try:
         return SamplingParams(**values)
     except InvalidRequest as error:
         raise ModelError(
-            f"generation_config.json has a bad {_FILE_KEYS[str(error.param)]}: {error}. "
+            f"{origin} has a bad {_FILE_KEYS[str(error.param)]}: {error}. "
             "Correct the file, or ignore it with --generation-config none."
         ) from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 
 _LONG, _SHORT = 4, 2  # the lengths of the phrases that are indexed
-_INDEXED_AT_ONCE = 512  # tokens; so that a long prompt holds up no step
+_INDEXED_AT_ONCE = 512  # tokens per choice and step; spreads a long prompt over many steps
 _FOLLOWED_AT_ONCE = 32
 _SURE = 6  # a match this long that breaks was probably edited
 _EDIT = 16  # the most tokens that an edit adds or removes

@@ -11,7 +11,12 @@ from typing import Any
 from saltern.contracts.errors import ModelError
 from saltern.formats.blocks import BLOCK_TYPES
 from saltern.formats.gguf_files import choice_of, gguf_models, read_gguf
-from saltern.formats.gguf_model import read_config, read_generation_config, rename_tensors
+from saltern.formats.gguf_model import (
+    read_config,
+    read_generation_config,
+    rename_tensors,
+    unapplied_sampling_keys,
+)
 from saltern.formats.gguf_vocabulary import read_tokens
 from saltern.formats.json_file import read_json, read_optional_json
 from saltern.formats.safetensors import read_tensors
@@ -32,6 +37,7 @@ class Checkpoint:
     eos_token_ids: frozenset[int]
     tensors: Mapping[str, Tensor] = field(repr=False)
     gguf_file: Path | None = None  # if set, everything here comes from it, in transformers' terms
+    unapplied_sampling_keys: tuple[str, ...] = ()  # that file's suggestions with no such term
 
     @property
     def config_name(self) -> str:
@@ -87,6 +93,7 @@ def _open_gguf(path: Path) -> Checkpoint:
         ),
         tensors=rename_tensors(metadata, tensors, config),
         gguf_file=path,
+        unapplied_sampling_keys=unapplied_sampling_keys(metadata),
     )
 
 

@@ -1,6 +1,5 @@
 """A GGUF model in transformers' terms: its config, its tensors' names and its sampling defaults."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from saltern.contracts.errors import ModelError
 from saltern.formats.gguf_header import Metadata
 from saltern.formats.tensor import Tensor
-
-logger = logging.getLogger(__name__)
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -93,15 +90,20 @@ def rename_tensors(
 
 
 def read_generation_config(metadata: Metadata) -> dict[str, Any]:
-    prefix = "general.sampling"
-    for key in (f"{prefix}.{name}" for name in _OTHER_SAMPLING):
-        if isinstance(value := metadata.values.get(key), int | float | str) and value:
-            logger.warning("%s suggests %s, which saltern does not apply.", metadata.path, key)
+    """The values are not checked here, since the user may choose to ignore them."""
     return {
-        name: metadata.get(key, int) if name == "top_k" else metadata.get(key, float)
+        name: metadata.values[key]
         for name in _SAMPLING
-        if metadata.has(key := f"{prefix}.{_SAMPLING[name]}")
+        if metadata.has(key := f"general.sampling.{_SAMPLING[name]}")
     }
+
+
+def unapplied_sampling_keys(metadata: Metadata) -> tuple[str, ...]:
+    return tuple(
+        key
+        for key in (f"general.sampling.{name}" for name in _OTHER_SAMPLING)
+        if isinstance(value := metadata.values.get(key), int | float | str) and value
+    )
 
 
 def _architecture(metadata: Metadata) -> str:

@@ -11,7 +11,6 @@ from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend, Footprint
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.contracts.progress import Progress
 from saltern.contracts.sampling import SamplingParams, model_defaults
@@ -109,10 +108,9 @@ def _sampling_defaults(checkpoint: Checkpoint, options: ModelOptions) -> Samplin
     if options.generation_config == "none":
         return SamplingParams()
     origin = checkpoint.config_name if checkpoint.gguf_file else GENERATION_CONFIG
-    try:
-        defaults = model_defaults(checkpoint.generation_config)
-    except ModelError as error:
-        raise ModelError(str(error).replace(GENERATION_CONFIG, origin, 1)) from None
+    defaults = model_defaults(checkpoint.generation_config, origin)
+    for key in checkpoint.unapplied_sampling_keys:
+        logger.warning("%s suggests %s, which saltern does not apply.", checkpoint.gguf_file, key)
     unset = dataclasses.asdict(SamplingParams())
     in_force = [
         f"{name}={value}"

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from saltern.contracts.errors import ModelError
 from saltern.formats.gguf_files import read_gguf
 from saltern.formats.gguf_header import Metadata
 from saltern.formats.gguf_vocabulary import (
@@ -35,6 +37,7 @@ _NAMED = {
     "mask": "mask_token",
 }
 _LONGEST_PIECE = 256  # characters; deriving a piece's merges takes time quadratic in its length
+_MAX_MERGES = 2**21
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,13 +194,19 @@ def _merges_from_scores(
     if len({scores[token] for token in pieces.values()}) == 1:
         scores = range(0, -len(ids), -1)  # converted without scores: earlier pieces came first
     # Equal scores, as on runs of spaces, go to the leftmost pair. So a long left side comes first.
-    ranked = sorted(
-        (-scores[token], -cut, -len(piece), piece[:cut], piece[cut:])
+    cuts = (
+        (-scores[token], -cut, -len(piece), piece)
         for piece, token in pieces.items()
         for cut in range(1, len(piece))
         if piece[:cut] in pieces and piece[cut:] in pieces
     )
-    return [(left, right) for *_, left, right in ranked]
+    merges = list(islice(cuts, _MAX_MERGES + 1))
+    if len(merges) > _MAX_MERGES:
+        raise ModelError(
+            f"This model is not supported: {_PREFIX}.tokens in {metadata.path} "
+            f"implies more than {_MAX_MERGES:,} merges."
+        )
+    return [(piece[:-minus_cut], piece[-minus_cut:]) for _, minus_cut, _, piece in sorted(merges)]
 
 
 def _ends(
