@@ -183,7 +183,7 @@ ONES = np.ones(96, np.float32)
         ({"llama.attention.head_count": [4, 2]}, {}, "head_count .* got a list of 2"),
         ({"llama.attention.head_count": 0}, {}, "head_count .* positive"),
         ({"llama.context_length": ...}, {}, "context_length .* not set"),
-        ({"llama.feed_forward_length": 128}, {}, r"has shape \[160, 96\]"),
+        ({"llama.feed_forward_length": 128}, {}, r"has shape \[96, 160\]"),
         ({"llama.block_count": 2**31}, {}, "lacks tensor blk.1.attn_norm.weight"),
         (
             {"llama.attention.sliding_window": 8, "llama.attention.sliding_window_pattern": 2},
