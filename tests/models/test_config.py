@@ -110,7 +110,7 @@ def test_any_config_is_usable_or_a_model_error(family, rope, values):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"intermediate_size": 256}, r"gate_proj\.weight .* \[128, 64\], but .* \[256, 64\]"),
+        ({"intermediate_size": 256}, r"down_proj\.weight .* \[64, 128\], but .* \[64, 256\]"),
         ({"num_hidden_layers": 3}, r"lack tensor model\.layers\.2\."),
         ({"attention_bias": True}, r"lack tensor model\.layers\.0\.self_attn\.q_proj\.bias"),
         ({"tie_word_embeddings": False}, r"lack tensor lm_head\.weight"),
