@@ -46,7 +46,7 @@ def saltern_command(setup: Setup, *, bits: int, speculative: str = "none") -> li
 
 def llama_command(setup: Setup, *, precision: str, flags: Sequence[str]) -> list[str]:
     return [
-        str(llama_cpp.build(avx2=setup.avx2) / "llama-server"),
+        *llama_cpp.server_command(avx2=setup.avx2),
         *("--model", str(gguf_file(setup.model, precision))),
         *("--threads", str(setup.threads), "--threads-batch", str(setup.threads), *flags),
     ]

@@ -3,6 +3,7 @@
 import sys
 import tarfile
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.commands import CACHE, run
@@ -27,16 +28,28 @@ _AVX2_SETTINGS = {
 }
 
 
-def build(*, avx2: bool = False) -> Path:
-    """Return the folder that holds the programs, for this CPU or for AVX2 and nothing newer."""
-    apart = avx2 and _beyond_avx2()
-    tree = _HOME / ("build-avx2" if apart else "build")
-    if not all((tree / "bin" / program).exists() for program in _PROGRAMS):
+def build() -> Path:
+    """Return the folder that holds the programs, built for this CPU."""
+    return _build("build", _SETTINGS, {program: program for program in _PROGRAMS})
+
+
+def server_command(*, avx2: bool) -> list[str]:
+    """Only one library depends on the instruction set, so an AVX2 build need replace no more."""
+    server = str(build() / "llama-server")
+    if not (avx2 and _beyond_avx2()):
+        return [server]
+    libraries = _build("build-avx2", _SETTINGS | _AVX2_SETTINGS, {"ggml-cpu": "libggml-cpu.so"})
+    return ["env", f"LD_LIBRARY_PATH={libraries}", server]
+
+
+def _build(name: str, settings: Mapping[str, str], files_by_target: Mapping[str, str]) -> Path:
+    tree = _HOME / name
+    if not all((tree / "bin" / file).exists() for file in files_by_target.values()):
         if not (tree / "build.ninja").exists():
-            settings = _SETTINGS | (_AVX2_SETTINGS if apart else {})
-            flags = [f"-D{name}={value}" for name, value in settings.items()]
+            flags = [f"-D{key}={value}" for key, value in settings.items()]
             run("cmake", "-G", "Ninja", "-S", _fetch_source(), "-B", tree, *flags)
-        run("cmake", "--build", tree, "--parallel", str(usable_cpus()), "--target", *_PROGRAMS)
+        jobs = str(usable_cpus())
+        run("cmake", "--build", tree, "--parallel", jobs, "--target", *files_by_target)
     return tree / "bin"
 
 
