@@ -41,10 +41,16 @@ INLINE void to_fixed(const float *values, int count, float step, int16_t *out, i
 // constants, so that the sums stay in registers.
 INLINE void dot_pair(int rows, int panels, vi sums[TILE_ROWS][MAX_TILE_PANELS], const int16_t *a,
                      int a_stride, const char *const columns[], int pair) {
-  UNROLLED_FOR (int p = 0; p < panels; p++) {
-    vi pairs = vi_load(columns[p] + (size_t)pair * PAIR_BYTES);
+  // Where the registers allow, every panel's pair is held, and a row is loaded once for them all.
+  const int held = rows * panels + panels < VECTOR_REGISTERS ? panels : 1;
+  UNROLLED_FOR (int first = 0; first < panels; first += held) {
+    vi pairs[MAX_TILE_PANELS];
+    UNROLLED_FOR (int p = 0; p < held; p++)
+      pairs[p] = vi_load(columns[first + p] + (size_t)pair * PAIR_BYTES);
     UNROLLED_FOR (int r = 0; r < rows; r++)
-      sums[r][p] = vi_dot2(sums[r][p], a + r * a_stride + 2 * (size_t)pair, pairs);
+      UNROLLED_FOR (int p = 0; p < held; p++)
+        sums[r][first + p] =
+            vi_dot2(sums[r][first + p], a + r * a_stride + 2 * (size_t)pair, pairs[p]);
   }
 }
 

@@ -9,6 +9,17 @@ enum {
   FETCH_DISTANCE_BYTES = 1024,
 };
 
+#ifdef TIER_VNNI
+enum { BLOCK_TILE_PANELS = 2 };
+#define HOLDS_QUADS(bits) true
+INLINE int block_tile_rows(int bits) { return BLOCK_TILE_ROWS; }
+#else
+enum { BLOCK_TILE_PANELS = 1 };
+#define HOLDS_QUADS(bits) ((bits) < 8)
+// With 5 and 6 bits a sum takes twice the registers.
+INLINE int block_tile_rows(int bits) { return bits % 4 ? BLOCK_TILE_ROWS / 2 : BLOCK_TILE_ROWS; }
+#endif
+
 // The operand is [block][row] of these.
 struct activations {
   _Alignas(16) int8_t quants[BLOCK];
@@ -20,94 +31,111 @@ struct activations {
 static const float FIRST_OF_PAIR[LANES] = {1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0};
 
 // `values` has one readable entry beyond the block.
-INLINE void round_block(struct layout layout, const float *values, struct activations *out) {
-  vf halves[2] = {vf_load(values), vf_load(values + LANES)};
-  vf largest = vf_max(vf_max(vf_abs(halves[0]), vf_abs(halves[1])), vf_set(NEGLIGIBLE));
-  // Without VNNI, two products are added in 16 bits. With 8-bit weights that is safe only if each
-  // pair of activations also adds up to a byte.
-  if (layout.bits == 8)
-    UNROLLED_FOR (int i = 0; i < 2; i++) {
-      vf pairs = vf_mul(vf_add(halves[i], vf_load(values + i * LANES + 1)), vf_load(FIRST_OF_PAIR));
+INLINE float block_step(struct layout layout, const float *values) {
+  vf largest = vf_set(NEGLIGIBLE);
+  UNROLLED_FOR (int k = 0; k < BLOCK; k += LANES) {
+    vf x = vf_load(values + k);
+    largest = vf_max(vf_abs(x), largest);
+    // Without VNNI, two products are added in 16 bits. With 8-bit weights that is safe only if each
+    // pair of activations also adds up to a byte.
+    if (layout.bits == 8) {
+      vf pairs = vf_mul(vf_add(x, vf_load(values + k + 1)), vf_load(FIRST_OF_PAIR));
       largest = vf_max(vf_abs(pairs), largest);
     }
-  const float step = vf_largest(largest) * (1.0f / 127);
+  }
+  return vf_largest(largest) * (1.0f / 127);
+}
+
+INLINE void round_block(struct layout layout, const float *values, float step,
+                        struct activations *out) {
   int16_t wide[BLOCK];
-  float sums[2];
+  vf halves[2];  // whole numbers, so their sums are exact; or NaN, unless they are finite
   UNROLLED_FOR (int i = 0; i < 2; i++) {
-    vi rounded = vi_round(vf_mul(halves[i], vf_set(1 / step)));
+    vf x = vf_load(values + i * LANES);
+    vi rounded = vi_round(vf_mul(x, vf_set(1 / step)));
     vi_store_int16(wide + i * LANES, rounded);
-    sums[i] =
-        vf_sum(vf_add(vf_from_vi(rounded), vf_mul(halves[i], vf_zero())));  // NaN unless finite
+    halves[i] = vf_fma(x, vf_zero(), vf_from_vi(rounded));
   }
   for (int k = 0; k < BLOCK; k++) out->quants[k] = (int8_t)wide[k];
-  const float total = sums[0] + sums[1];
+  const float total = vf_sum(vf_add(halves[0], halves[1]));
+  const float second = layout.parts == 2 ? vf_sum(halves[1]) : 0;
   const bool finite = total == total;
   out->step = finite ? step : NAN;
   out->sum = total * step;
-  out->corrections[0] = finite ? -layout.zero * (int32_t)(layout.parts == 2 ? sums[0] : total) : 0;
-  out->corrections[1] = finite ? -layout.zero * (int32_t)sums[1] : 0;
+  out->corrections[0] = finite ? -layout.zero * (int32_t)(total - second) : 0;
+  out->corrections[1] = finite ? -layout.zero * (int32_t)second : 0;
 }
 
+// One block is a long chain of dependent instructions, so each stage is done for several at once.
 void prepare_block_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct layout layout = layout_of(job->call->format);
   const int inputs = job->call->in_width;
+  const size_t stride = job->rows;
+  _Alignas(VECTOR_BYTES) float values[GROUP + 1];
+  float steps[GROUP / BLOCK];
   for (int row = begin; row < end; row++) {
-    const float *values = in_row(job->call, row);
     struct activations *out = (struct activations *)job->runtime->operand + row;
-    for (int start = 0; start < inputs; start += BLOCK, out += job->rows) {
-      float block[BLOCK + 1];
-      block[BLOCK] = 0;
-      UNROLLED_FOR (int k = 0; k < BLOCK; k += LANES)
-        vf_store(block + k, vf_load_below(values, start + k, inputs, 0));
-      if (is_rotated(job->call->format)) rotate_block(block, ACTIVATION_ROTATION, block);
-      round_block(layout, block, out);
+    for (int start = 0; start < inputs; start += GROUP) {
+      const int blocks = divide_up(min_int(GROUP, inputs - start), BLOCK);
+      for (int k = 0; k < blocks * BLOCK; k += LANES)
+        vf_store(values + k, vf_load_below(in_row(job->call, row), start + k, inputs, 0));
+      values[blocks * BLOCK] = 0;
+      for (int i = 0; i < blocks && is_rotated(job->call->format); i++)
+        rotate_block(values + i * BLOCK, ACTIVATION_ROTATION, values + i * BLOCK);
+      for (int i = 0; i < blocks; i++) steps[i] = block_step(layout, values + i * BLOCK);
+      for (int i = 0; i < blocks; i++, out += stride)
+        round_block(layout, values + i * BLOCK, steps[i], out);
     }
   }
 }
 
-// Adds one block of one panel to the sums of a few rows. `quads` is NULL to unpack them on the way.
-INLINE void add_block(struct layout layout, int rows, const char *lines, const vi *quads,
-                      const struct block_scales *block, const struct activations *a, float *sums) {
+// One block of some neighbouring panels, which share each load of the activations.
+struct weight_blocks {
+  const char *lines[BLOCK_TILE_PANELS];
+  struct block_scales scales[BLOCK_TILE_PANELS];
+};
+
+#define EACH_BLOCK_CELL(rows) EACH_CELL (rows, BLOCK_TILE_PANELS)
+
+// Adds the blocks to the sums of a few rows. `quads` is NULL to unpack them on the way.
+INLINE void add_blocks(struct layout layout, int rows, const struct weight_blocks *blocks,
+                       vi quads[][QUADS], const struct activations *a, float *sums) {
   const int count = QUADS / layout.parts;
   UNROLLED_FOR (int part = 0; part < layout.parts; part++) {
-    dot4 dots[BLOCK_TILE_ROWS];
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-      dots[r] = dot4_start(layout.zero ? a[r].corrections + part : NULL, layout.bits);
-    UNROLLED_FOR (int i = 0; i < count; i++) {
-      const int index = part * count + i;
-      const vi quad = quads ? quads[index] : decode_quad(layout, lines, index);
-      UNROLLED_FOR (int r = 0; r < rows; r++)
-        dots[r] = dot4_add(dots[r], a[r].quants + 4 * index, quad, i, layout.bits);
-    }
-    UNROLLED_FOR (int r = 0; r < rows; r++) {
+    dot4 dots[BLOCK_TILE_ROWS][BLOCK_TILE_PANELS];
+    EACH_BLOCK_CELL(rows)
+    dots[r][p] = dot4_start(layout.zero ? a[r].corrections + part : NULL, layout.bits);
+    UNROLLED_FOR (int i = 0; i < count; i++)
+      UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++) {
+        const int index = part * count + i;
+        const vi quad = quads ? quads[p][index] : decode_quad(layout, blocks->lines[p], index);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+          dots[r][p] = dot4_add(dots[r][p], a[r].quants + 4 * index, quad, i, layout.bits);
+      }
+    EACH_BLOCK_CELL(rows) {
+      const struct block_scales *block = &blocks->scales[p];
+      float *out = sums + r * STRIP_COLUMNS + p * LANES;
       vf scale = vf_mul(block->scales[part], vf_set(a[r].step));
-      vf sum = vf_fma(vf_from_vi(dot4_total(dots[r], layout.bits)), scale,
-                      vf_load(sums + r * STRIP_COLUMNS));
-      vf_store(sums + r * STRIP_COLUMNS,
-               layout.offsets ? vf_fma(block->offset, vf_set(a[r].sum), sum) : sum);
+      vf sum = vf_fma(vf_from_vi(dot4_total(dots[r][p], layout.bits)), scale, vf_load(out));
+      vf_store(out, layout.offsets ? vf_fma(block->offset, vf_set(a[r].sum), sum) : sum);
     }
   }
 }
 
-// With 5 and 6 bits a sum takes twice the registers.
-INLINE int tile_rows(struct layout layout) {
-  return layout.bits % 4 ? BLOCK_TILE_ROWS / 2 : BLOCK_TILE_ROWS;
-}
-
-// Unpacks the block once, for any number of rows.
-INLINE void add_block_to_many(struct layout layout, int rows, const char *lines,
-                              const struct block_scales *block, const struct activations *a,
-                              float *sums) {
-  vi unpacked[QUADS];
-  const vi *quads = layout.bits == 8 ? NULL : unpacked;
-  UNROLLED_FOR (int index = 0; index < QUADS; index++)
-    unpacked[index] = decode_quad(layout, lines, index);
-  for (const int tile = tile_rows(layout); rows >= tile;
+// Unpacks the blocks once, for any number of rows.
+INLINE void add_blocks_to_many(struct layout layout, int rows, const struct weight_blocks *blocks,
+                               const struct activations *a, float *sums) {
+  vi unpacked[BLOCK_TILE_PANELS][QUADS],
+      (*quads)[QUADS] = HOLDS_QUADS(layout.bits) ? unpacked : NULL;
+  UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++)
+    UNROLLED_FOR (int index = 0; index < QUADS; index++)
+      unpacked[p][index] = decode_quad(layout, blocks->lines[p], index);
+  for (const int tile = block_tile_rows(layout.bits); rows >= tile;
        rows -= tile, a += tile, sums += tile * STRIP_COLUMNS)
-    add_block(layout, tile, lines, quads, block, a, sums);
+    add_blocks(layout, tile, blocks, quads, a, sums);
   ROLLED_FOR (; rows; rows--, a++, sums += STRIP_COLUMNS)
-    add_block(layout, 1, lines, quads, block, a, sums);
+    add_blocks(layout, 1, blocks, quads, a, sums);
 }
 
 // If `few`, then `rows` is a constant that one tile covers.
@@ -120,15 +148,18 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
   float *const first_sums = strip->sums + first * STRIP_COLUMNS;
   for (size_t index = 0; index < blocks; index++, operand += operand_stride) {
     const struct block_place place = place_block(layout, index);
-    ROLLED_FOR (int p = 0; p < panels; p++) {
-      const char *lines = strip->weights[p] + place.quants;
-      UNROLLED_FOR (int line = 0; line <= layout.bits; line++)
-        __builtin_prefetch(lines + FETCH_DISTANCE_BYTES + line * VECTOR_BYTES);
-      const struct block_scales block = decode_scales(layout, strip->weights[p], place);
+    ROLLED_FOR (int panel = 0; panel < panels; panel += BLOCK_TILE_PANELS) {
+      struct weight_blocks tile;
+      UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++) {
+        tile.lines[p] = strip->weights[panel + p] + place.quants;
+        UNROLLED_FOR (int line = 0; line <= layout.bits; line++)
+          __builtin_prefetch(tile.lines[p] + FETCH_DISTANCE_BYTES + line * VECTOR_BYTES);
+        tile.scales[p] = decode_scales(layout, strip->weights[panel + p], place);
+      }
       if (few)
-        add_block(layout, rows, lines, NULL, &block, operand, first_sums + p * LANES);
+        add_blocks(layout, rows, &tile, NULL, operand, first_sums + panel * LANES);
       else
-        add_block_to_many(layout, rows, lines, &block, operand, first_sums + p * LANES);
+        add_blocks_to_many(layout, rows, &tile, operand, first_sums + panel * LANES);
     }
   }
 }

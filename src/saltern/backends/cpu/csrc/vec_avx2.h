@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 // 12 of the 16 registers hold sums.
-enum { TILE_ROWS = 6 };
+enum { VECTOR_REGISTERS = 8, TILE_ROWS = 6 };
 INLINE int tile_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 
 typedef struct {

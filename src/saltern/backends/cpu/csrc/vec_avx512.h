@@ -9,7 +9,7 @@
 #endif
 
 // 24 of the 32 registers hold sums.
-enum { TILE_ROWS = 12 };
+enum { VECTOR_REGISTERS = 32, TILE_ROWS = 12 };
 INLINE int tile_panels(int rows) { return rows <= 6 ? 4 : 2; }
 
 typedef __m512 vf;
@@ -53,7 +53,12 @@ INLINE float vf_largest(vf x) { REDUCE(max, x); }
 
 INLINE vi vi_zero(void) { return _mm512_setzero_si512(); }
 INLINE vi vi_load(const void *from) { return _mm512_loadu_si512(from); }
-INLINE vf vf_from_vi(vi x) { return _mm512_cvtepi32_ps(x); }
+INLINE vf vf_from_vi(vi x) {
+#ifndef EMULATE_AVX512  // or GCC keeps each sum in two registers, as two types, throughout its loop
+  __asm__("" : "+v"(x));
+#endif
+  return _mm512_cvtepi32_ps(x);
+}
 INLINE vi vi_round(vf x) { return _mm512_cvtps_epi32(x); }
 
 INLINE vf vf_scale(vf x, vi n) {
@@ -70,9 +75,17 @@ INLINE vi broadcast_word(const void *from) {
   return _mm512_set1_epi32(word);
 }
 
+// Assembly, because with the intrinsics GCC copies every sum to another register and back.
+#ifdef EMULATE_AVX512
+#define VNNI_DOT(name, sums, a, b) sums = _mm512_##name##_epi32(sums, a, b)
+#else
+#define VNNI_DOT(name, sums, a, b) __asm__("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
+#endif
+
 INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
 #ifdef TIER_VNNI
-  return _mm512_dpwssd_epi32(sums, broadcast_word(a), pairs);
+  VNNI_DOT(dpwssd, sums, broadcast_word(a), pairs);
+  return sums;
 #else
   return _mm512_add_epi32(sums, _mm512_madd_epi16(broadcast_word(a), pairs));
 #endif
@@ -107,7 +120,7 @@ INLINE dot4 dot4_start(const int32_t *correction, int bits) {
 
 INLINE dot4 dot4_add(dot4 sums, const int8_t *a, vi quad, int index, int bits) {
 #ifdef TIER_VNNI
-  sums.wide = _mm512_dpbusd_epi32(sums.wide, quad, broadcast_word(a));
+  VNNI_DOT(dpbusd, sums.wide, quad, broadcast_word(a));
 #else
   const int chain = NARROW_CHAIN(bits);
   vi products = _mm512_maddubs_epi16(quad, broadcast_word(a));

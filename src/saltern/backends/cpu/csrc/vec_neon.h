@@ -3,7 +3,7 @@
 #include <arm_neon.h>
 
 // 16 of the 32 registers hold sums.
-enum { TILE_ROWS = 4 };
+enum { VECTOR_REGISTERS = 8, TILE_ROWS = 4 };
 INLINE int tile_panels(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 
 typedef struct {

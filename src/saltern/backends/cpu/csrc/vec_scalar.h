@@ -1,7 +1,7 @@
 // Plain C: the tier that runs anywhere, and the definition of every vector operation.
 #pragma once
 
-enum { TILE_ROWS = 2 };
+enum { VECTOR_REGISTERS = 1, TILE_ROWS = 2 };
 INLINE int tile_panels(int rows) { return (void)rows, 1; }
 
 typedef struct {
