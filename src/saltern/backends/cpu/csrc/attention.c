@@ -9,7 +9,7 @@ enum { LARGEST_SCORE, WEIGHT_SUM };  // after a partial result's values; a sum o
 // A few queries against one span of one KV head.
 struct tile {
   _Alignas(VECTOR_BYTES) int16_t queries[TILE_ROWS][MAX_HEAD_DIM];
-  float scores[TILE_ROWS][SPAN];
+  float scores[TILE_ROWS][SPAN], value_steps[SPAN];
   int16_t weights[TILE_ROWS][SPAN];
   float results[TILE_ROWS][MAX_HEAD_DIM + LANES];
   float query_steps[TILE_ROWS], weight_steps[TILE_ROWS];
@@ -65,22 +65,22 @@ INLINE vf visible(vf x, int at, int begin, int end, float fill) {
   return at >= begin && at + LANES <= end ? x : vf_keep(x, begin - at, end - at, fill);
 }
 
-// Turns one query's scores into fixed-point weights, with each value's own step multiplied in.
-static void weigh(const struct shape *shape, struct tile *tile, int r) {
-  const int begin = tile->begin[r], end = tile->end[r];
-  const int first = tile->first_page * PAGE_TOKENS, last = tile->end_page * PAGE_TOKENS;
-  float *scores = tile->scores[r], *facts = tile->results[r] + padded_head(shape);
+INLINE float largest_score(const struct tile *tile, int r, int first, int last, int begin,
+                           int end) {
   vf top = vf_set(-INFINITY);
   for (int at = first; at < last; at += LANES)
-    top = vf_max(visible(vf_load(scores + at), at, begin, end, -INFINITY), top);
-  const float largest = vf_largest(top);
+    top = vf_max(visible(vf_load(tile->scores[r] + at), at, begin, end, -INFINITY), top);
+  return vf_largest(top);
+}
 
+// Turns one query's scores into weights, with each value's own step multiplied in.
+INLINE void weigh_scores(struct tile *tile, int r, float largest, float *facts, int first, int last,
+                         int begin, int end) {
+  float *scores = tile->scores[r];
   vf step = vf_set(tile->query_steps[r]), sum = vf_zero(), total = vf_zero(), heaviest = vf_zero();
   for (int at = first; at < last; at += LANES) {
-    vf exponent = vf_mul(vf_sub(vf_load(scores + at), vf_set(largest)), step);
-    vf weight = vf_exp2(exponent),
-       steps = vf_load(value_steps(shape, tile->pages[at / PAGE_TOKENS]));
-    vf scaled = visible(vf_mul(weight, steps), at, begin, end, 0);
+    vf weight = vf_exp2(vf_mul(vf_sub(vf_load(scores + at), vf_set(largest)), step));
+    vf scaled = visible(vf_mul(weight, vf_load(tile->value_steps + at)), at, begin, end, 0);
     sum = vf_add(sum, visible(weight, at, begin, end, 0));
     total = vf_add(total, scaled);
     heaviest = vf_max(scaled, heaviest);
@@ -89,10 +89,37 @@ static void weigh(const struct shape *shape, struct tile *tile, int r) {
   float by_total = vf_sum(total) * (1 / WEIGHT_TOTAL),
         by_heaviest = vf_largest(heaviest) * (1 / FIXED_LARGEST);
   tile->weight_steps[r] = by_heaviest > by_total ? by_heaviest : by_total;
-  to_fixed(scores + first, last - first, tile->weight_steps[r], tile->weights[r] + first,
-           last - first);
   facts[LARGEST_SCORE] = largest * tile->query_steps[r];
   facts[WEIGHT_SUM] = vf_sum(sum);
+}
+
+// Each stage ends in a slow sum across lanes, so it is done for every query before the next.
+// If `whole`, all the queries see all the span.
+INLINE void weigh_stages(const struct shape *shape, struct tile *tile, int rows, bool whole) {
+  const int first = whole ? 0 : tile->first_page * PAGE_TOKENS,
+            last = whole ? SPAN : tile->end_page * PAGE_TOKENS;
+  float largest[TILE_ROWS];
+  for (int r = 0; r < rows; r++)
+    largest[r] = largest_score(tile, r, first, last, whole ? 0 : tile->begin[r],
+                               whole ? SPAN : tile->end[r]);
+  for (int r = 0; r < rows; r++)
+    weigh_scores(tile, r, largest[r], tile->results[r] + padded_head(shape), first, last,
+                 whole ? 0 : tile->begin[r], whole ? SPAN : tile->end[r]);
+  for (int r = 0; r < rows; r++)
+    to_fixed(tile->scores[r] + first, last - first, tile->weight_steps[r], tile->weights[r] + first,
+             last - first);
+}
+
+static void weigh(const struct shape *shape, struct tile *tile, int rows) {
+  for (int page = tile->first_page; page < tile->end_page; page++)
+    vf_store(tile->value_steps + page * PAGE_TOKENS,
+             vf_load(value_steps(shape, tile->pages[page])));
+  bool whole = true;
+  for (int r = 0; r < rows; r++) whole &= tile->end[r] - tile->begin[r] == SPAN;
+  if (whole)
+    weigh_stages(shape, tile, rows, true);
+  else
+    weigh_stages(shape, tile, rows, false);
 }
 
 INLINE void mix_dims(int rows, int panels, const struct shape *shape, struct tile *tile, int dim) {
@@ -113,7 +140,7 @@ INLINE void mix_dims(int rows, int panels, const struct shape *shape, struct til
 
 INLINE void attend_tile(int rows, const struct shape *shape, struct tile *tile) {
   score_keys(rows, shape, tile);
-  for (int r = 0; r < rows; r++) weigh(shape, tile, r);
+  weigh(shape, tile, rows);
   const int widest = tile_panels(rows), dims = padded_head(shape);
   int dim = 0;
   for (; dim + widest * LANES <= dims; dim += widest * LANES)

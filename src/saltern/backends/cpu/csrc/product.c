@@ -21,11 +21,12 @@ INLINE vf finished_sum(const struct call *call, const struct strip *strip, int r
   return call->vector ? vf_add(sum, vf_load(call->vector + strip->numbers[p] * LANES)) : sum;
 }
 
-static void finish_strip(const struct call *call, const struct strip *strip) {
+static void finish_strip(const struct call *shared_call, const struct strip *shared_strip) {
+  const struct call own_call = *shared_call, *call = &own_call;  // copies, which no store can alias
+  const struct strip own_strip = *shared_strip, *strip = &own_strip;
   for (int row = 0; row < strip->rows; row++)
     for (int p = 0; p < strip->panels; p++) {
-      size_t at =
-          (size_t)(strip->first_row + row) * padded(call->out_width) + strip->numbers[p] * LANES;
+      size_t at = output_at(call, strip, row, p);
       vf y = finished_sum(call, strip, row, p);
       if (call->op == OP_SWIGLU)
         y = vf_mul(vf_silu(y), finished_sum(call, strip, row, ++p));

@@ -17,6 +17,20 @@ struct strip {
   float *sums;                        // [row][STRIP_COLUMNS]
 };
 
+INLINE size_t output_at(const struct call *call, const struct strip *strip, int row, int p) {
+  return (size_t)(strip->first_row + row) * padded(call->out_width) + strip->numbers[p] * LANES;
+}
+
+// A strip's outputs are a line in each row, which the hardware does not foresee. So the kernels ask
+// for them, a few rows at a time, towards the end of their work.
+INLINE void fetch_outputs(const struct call *call, const struct strip *strip, int begin, int end) {
+  for (int row = begin; row < end; row++)
+    for (int p = 0; p < strip->panels; p += call->op == OP_SWIGLU ? 2 : 1) {
+      __builtin_prefetch(call->out + output_at(call, strip, row, p), 1, 2);
+      if (call->add) __builtin_prefetch(call->add + output_at(call, strip, row, p), 0, 2);
+    }
+}
+
 task_fn prepare_wide_rows, prepare_block_rows;
 void multiply_wide(const struct job *job, const struct strip *strip);  // 16 and 32 bits
 void multiply_blocks(const struct job *job, const struct strip *strip);

@@ -7,6 +7,7 @@ enum {
   BLOCK_TILE_ROWS = 4,
   PASS_ROWS = 64,  // their sums fit in the first-level cache
   FETCH_DISTANCE_BYTES = 1024,
+  FETCH_ROWS = 4,
 };
 
 #ifdef TIER_VNNI
@@ -27,6 +28,9 @@ struct activations {
   float sum;               // of the rounded values, for the weights' offset
   int32_t corrections[2];  // -zero times the sum of the quants, for each part
 };
+
+// Odd, so that one row's blocks do not all fall in one set of the cache.
+INLINE size_t operand_stride(const struct job *job) { return (size_t)job->rows | 1; }
 
 static const float FIRST_OF_PAIR[LANES] = {1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0};
 
@@ -71,7 +75,7 @@ void prepare_block_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct layout layout = layout_of(job->call->format);
   const int inputs = job->call->in_width;
-  const size_t stride = job->rows;
+  const size_t stride = operand_stride(job);
   _Alignas(VECTOR_BYTES) float values[GROUP + 1];
   float steps[GROUP / BLOCK];
   for (int row = begin; row < end; row++) {
@@ -84,8 +88,10 @@ void prepare_block_rows(const void *context, int begin, int end, int thread) {
       for (int i = 0; i < blocks && is_rotated(job->call->format); i++)
         rotate_block(values + i * BLOCK, ACTIVATION_ROTATION, values + i * BLOCK);
       for (int i = 0; i < blocks; i++) steps[i] = block_step(layout, values + i * BLOCK);
-      for (int i = 0; i < blocks; i++, out += stride)
+      for (int i = 0; i < blocks; i++, out += stride) {
+        __builtin_prefetch(out + FETCH_ROWS, 1);
         round_block(layout, values + i * BLOCK, steps[i], out);
+      }
     }
   }
 }
@@ -143,10 +149,14 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
                           int first, int rows, bool few) {
   const struct activations *operand =
       (const struct activations *)job->runtime->operand + strip->first_row + first;
-  const size_t blocks = divide_up(job->call->in_width, BLOCK), operand_stride = job->rows;
+  const size_t blocks = divide_up(job->call->in_width, BLOCK), stride = operand_stride(job);
   const int panels = strip->panels;
   float *const first_sums = strip->sums + first * STRIP_COLUMNS;
-  for (size_t index = 0; index < blocks; index++, operand += operand_stride) {
+  for (size_t index = 0; index < blocks; index++, operand += stride) {
+    if (!few && (blocks - index) * FETCH_ROWS < (size_t)rows + FETCH_ROWS) {
+      const int row = (int)(blocks - index - 1) * FETCH_ROWS;
+      fetch_outputs(job->call, strip, first + row, first + min_int(row + FETCH_ROWS, rows));
+    }
     const struct block_place place = place_block(layout, index);
     ROLLED_FOR (int panel = 0; panel < panels; panel += BLOCK_TILE_PANELS) {
       struct weight_blocks tile;

@@ -164,6 +164,7 @@ void multiply_wide(const struct job *job, const struct strip *strip) {
       tile.operand = job->runtime->operand + at * GROUP * operand_bytes(format);
       tile.steps = job->runtime->operand_steps + at;
       tile.sums = strip->sums + row * STRIP_COLUMNS;
+      if (start + GROUP >= inputs) fetch_outputs(job->call, strip, row, row + rows);
       TILES[format](rows, strip->panels, &tile);
     }
   }
