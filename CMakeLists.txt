@@ -40,6 +40,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(avx512 DEFINES TIER_AVX512 FLAGS ${avx512})
   add_tier(avx512_vnni DEFINES TIER_AVX512 TIER_VNNI FLAGS ${avx512} ${vnni})
   add_tier(avx512_bf16 DEFINES TIER_AVX512 TIER_VNNI TIER_BF16 FLAGS ${avx512} ${vnni} ${bf16})
+  add_tier(avx512_zen5
+    DEFINES TIER_AVX512 TIER_VNNI TIER_BF16 TIER_WINOGRAD FLAGS ${avx512} ${vnni} ${bf16})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_tier(neon DEFINES TIER_NEON FLAGS -march=armv8.2-a+dotprod)
 endif()

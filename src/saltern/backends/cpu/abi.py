@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
 ABI_VERSION = 2
 
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
 
 LANES = 16

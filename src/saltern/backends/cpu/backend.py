@@ -26,7 +26,7 @@ class CpuBackend:
         tier = choose_tier()
         self._kernels = load_kernels(tier)
         self._threads = threads or usable_cpus()
-        recorder = Recorder(Precision(quantization, tier == "avx512_bf16" and arithmetic == "auto"))
+        recorder = Recorder(Precision(quantization, tier, portable=arithmetic == "portable"))
         model(recorder)
         self._plan = Plan(recorder, self._kernels)
         shape = self._plan.shape(self._threads)

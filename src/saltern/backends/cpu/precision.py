@@ -12,7 +12,8 @@ from saltern.formats.tensor import Tensor
 @dataclass(frozen=True, slots=True)
 class Precision:
     quantization: str
-    bf16_dot: bool  # whether the BF16 dot instruction, with its own rounding, may be used
+    tier: str
+    portable: bool  # if so, the BF16 dot instruction, with its own rounding, is not used
 
     def format_of(self, part: Tensor, matrix: Matrix) -> Format:
         if part.dtype in BLOCK_TYPES:
@@ -27,6 +28,8 @@ class Precision:
             return Format.INT8
         if self.quantization == "int4":
             return Format.INT6 if part in matrix.fragile else Format.INT4
-        if self.bf16_dot and part.dtype == "BF16":
+        # On Zen 5 fixed point is faster than that instruction, so it only stands in for float32.
+        bf16_dot = self.tier == "avx512_bf16" or (self.tier == "avx512_zen5" and part.keep_values)
+        if bf16_dot and not self.portable and part.dtype == "BF16":
             return Format.BF16_DOT
         return Format[part.dtype] if part.keep_values else Format.FIXED16

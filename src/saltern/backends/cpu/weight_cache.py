@@ -21,7 +21,7 @@ from saltern.backends.cpu.weights import PackedMatrix, Weight
 from saltern.contracts.errors import SalternError
 from saltern.contracts.progress import Progress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"saltpack"
 _TRAILER = struct.Struct("<8sI32s32s")
 

@@ -12,9 +12,9 @@ enum {
   PAIR_BYTES = VECTOR_BYTES,  // two values for each of 16 columns
 };
 
-#define FIXED_NORM 46300.0f  // rounding adds at most sqrt(GROUP) / 2, and 46340^2 < 2^31
-#define FIXED_LARGEST 32767.0f
-#define NEGLIGIBLE 1e-15f  // squares of smaller values may underflow, and hide from the norm
+#define FIXED_NORM 46300.0f     // rounding adds at most sqrt(GROUP) / 2, and 46340^2 < 2^31
+#define FIXED_LARGEST 16383.0f  // so that two can be added, in product_winograd.c
+#define NEGLIGIBLE 1e-15f       // squares of smaller values may underflow, and hide from the norm
 
 // The value of one integer step for `count` values, at most GROUP. It is not finite if they are
 // not.

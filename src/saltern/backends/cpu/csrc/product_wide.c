@@ -1,8 +1,6 @@
 // Products with 16-bit and 32-bit weights. A tile of sums stays in registers while a group of
 // inputs goes by. The operand is [group][row][GROUP], of int16, BF16 or float.
-#include "product.h"
-
-enum { TURN_LINES = 4 };  // of each panel, between two rounds of prefetching
+#include "wide_tile.h"
 
 INLINE int operand_bytes(int format) { return format <= FORMAT_BF16_DOT ? 2 : 4; }
 
@@ -25,26 +23,9 @@ void prepare_wide_rows(const void *context, int begin, int end, int thread) {
         memcpy(out, values, count * size);
       }
       memset(out + count * size, 0, (padded_inputs(count) - count) * size);
+      if (USES_WINOGRAD(call->format, job->rows))
+        job->runtime->operand_terms[at] = winograd_row_term((int16_t *)out, padded_inputs(count));
     }
-}
-
-// One group of inputs, for a few rows.
-struct tile {
-  const char *weights[STRIP_PANELS];
-  const char *operand;
-  const float *steps;
-  float *sums;
-  int lines;  // in each panel
-  // The next group is fetched at an even pace while this one is used, by all its tiles in turn.
-  size_t ahead, ahead_step;
-};
-
-// Keeps pace with one turn of a tile. A tile as wide as the strip and one row high reads four
-// streams without pause, which the hardware follows better by itself.
-INLINE void fetch_ahead(int rows, int panels, const struct tile *tile, size_t *ahead) {
-  if (rows == 1 && panels == STRIP_PANELS) return;
-  UNROLLED_FOR (int i = 0; i < panels; i++, *ahead += tile->ahead_step)
-    UNROLLED_FOR (int p = 0; p < STRIP_PANELS; p++) __builtin_prefetch(tile->weights[p] + *ahead);
 }
 
 INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {
@@ -62,12 +43,7 @@ INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {
     UNROLLED_FOR (int p = 0; p < panels; p++) columns[p] += TURN_LINES * VECTOR_BYTES;
   }
   tile->ahead = ahead;
-  float *out = tile->sums + first * LANES;
-  const float *steps = tile->steps;
-  EACH_CELL (rows, panels) {
-    float *sum = out + r * STRIP_COLUMNS + p * LANES;
-    vf_store(sum, vf_fma(vf_from_vi(sums[r][p]), vf_set(steps[r]), vf_load(sum)));
-  }
+  add_fixed_sums(rows, panels, sums, tile, first);
 }
 
 // Adds the products of one line of each panel.
@@ -124,7 +100,6 @@ INLINE void tiles_across(int format, int rows, int panels, struct tile *tile) {
 }
 
 // A function for each format keeps them small enough to compile quickly.
-typedef void tiles_fn(int rows, int panels, struct tile *tile);
 #define ACROSS(constant_rows) tiles_across(format, constant_rows, panels, tile)
 #define DEFINE_TILES(name, FORMAT)                            \
   static void name(int rows, int panels, struct tile *tile) { \
@@ -158,14 +133,21 @@ void multiply_wide(const struct job *job, const struct strip *strip) {
           strip->weights[p] + panel_header_bytes(format) + (size_t)start * input_bytes;
     tile.ahead = GROUP * input_bytes;
     tile.ahead_step = divide_up(TURN_LINES * VECTOR_BYTES, row_tiles * strip->panels);
+    vi column_terms[STRIP_PANELS];
+    tiles_fn *multiply_tiles = TILES[format];
+    if (USES_WINOGRAD(format, strip->rows)) {
+      winograd_column_terms(&tile, column_terms);
+      tile.column_terms = column_terms, multiply_tiles = winograd_tiles;
+    }
     for (int row = 0, rows, tiles = row_tiles; tiles; row += rows, tiles--) {
       size_t at = (size_t)(start / GROUP) * job->rows + strip->first_row + row;
       rows = divide_up(strip->rows - row, tiles);  // tiles of even height beat one short tail
       tile.operand = job->runtime->operand + at * GROUP * operand_bytes(format);
       tile.steps = job->runtime->operand_steps + at;
+      tile.row_terms = job->runtime->operand_terms + at;
       tile.sums = strip->sums + row * STRIP_COLUMNS;
       if (start + GROUP >= inputs) fetch_outputs(job->call, strip, row, row + rows);
-      TILES[format](rows, strip->panels, &tile);
+      multiply_tiles(rows, strip->panels, &tile);
     }
   }
 }

@@ -40,6 +40,7 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   CARVE(runtime.wanted_rows, rows);
   CARVE(runtime.operand, groups * rows * GROUP * sizeof(float));
   CARVE(runtime.operand_steps, groups * rows);
+  CARVE(runtime.operand_terms, groups * rows);
   CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
   CARVE(runtime.query_steps, rows * shape->heads);
   CARVE(runtime.lineages, shape->max_slices);

@@ -69,6 +69,7 @@ struct runtime {
 
   char *operand;  // a product's left side, in the form that its matrix's format needs
   float *operand_steps;
+  int32_t *operand_terms;  // see product_winograd.c
 
   int16_t *queries;  // [row][head][padded head]
   float *query_steps;

@@ -82,13 +82,17 @@ INLINE vi broadcast_word(const void *from) {
 #define VNNI_DOT(name, sums, a, b) __asm__("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
 #endif
 
-INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
+INLINE vi vi_dot_pairs(vi sums, vi a, vi b) {
 #ifdef TIER_VNNI
-  VNNI_DOT(dpwssd, sums, broadcast_word(a), pairs);
+  VNNI_DOT(dpwssd, sums, a, b);
   return sums;
 #else
-  return _mm512_add_epi32(sums, _mm512_madd_epi16(broadcast_word(a), pairs));
+  return _mm512_add_epi32(sums, _mm512_madd_epi16(a, b));
 #endif
+}
+
+INLINE vi vi_dot2(vi sums, const int16_t *a, vi pairs) {
+  return vi_dot_pairs(sums, broadcast_word(a), pairs);
 }
 
 #ifdef TIER_BF16
