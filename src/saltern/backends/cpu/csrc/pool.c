@@ -17,7 +17,8 @@
 
 enum {
   CACHE_LINE = 64,
-  SPIN_NS = 100000,  // outlasts the gaps within a step, then frees the core for the frontend
+  SPIN_NS = 100000,        // outlasts the gaps within a step, then frees the core for the frontend
+  FETCH_BYTES = 32 << 10,  // of each stream
   STACK_BYTES = 1 << 20,
 };
 
@@ -25,6 +26,13 @@ struct worker {
   alignas(CACHE_LINE) _Atomic uint64_t range;  // end << 32 | begin
   struct pool *pool;
   pthread_t thread;
+  _Atomic uintptr_t streams[STREAMS];  // see expect_streams
+};
+
+// How far a waiting thread has fetched its streams.
+struct fetcher {
+  uintptr_t streams[STREAMS];
+  size_t done_bytes;
 };
 
 struct pool {
@@ -64,6 +72,28 @@ static bool spun_out(unsigned *spins, int64_t *since) {
   return now_ns() - *since > SPIN_NS;
 }
 
+static void aim(struct fetcher *fetcher, struct worker *worker) {
+  for (int i = 0; i < STREAMS; i++) {
+    uintptr_t stream = atomic_load_explicit(&worker->streams[i], memory_order_relaxed);
+    if (stream != fetcher->streams[i]) fetcher->streams[i] = stream, fetcher->done_bytes = 0;
+  }
+}
+
+// Fetches a line of each stream, unless that is over.
+static bool fetched(struct fetcher *fetcher) {
+  if (!fetcher->streams[0] || fetcher->done_bytes == FETCH_BYTES) return false;
+  for (int i = 0; i < STREAMS; i++)
+    __builtin_prefetch((const void *)(fetcher->streams[i] + fetcher->done_bytes), 0, 2);
+  fetcher->done_bytes += CACHE_LINE;
+  return true;
+}
+
+void expect_streams(struct pool *pool, int thread, const char *const streams[STREAMS]) {
+  for (int i = 0; i < STREAMS; i++)
+    atomic_store_explicit(&pool->workers[thread].streams[i], (uintptr_t)streams[i],
+                          memory_order_relaxed);
+}
+
 static bool take(struct pool *pool, int owner, bool steal, int *begin, int *end) {
   _Atomic uint64_t *range = &pool->workers[owner].range;
   for (uint64_t seen = atomic_load(range);;) {
@@ -89,11 +119,11 @@ static void work(struct pool *pool, int thread) {
   if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
-static void await_loop(struct pool *pool, unsigned seen) {
+static void await_loop(struct pool *pool, unsigned seen, struct fetcher *fetcher) {
   unsigned spins = 0;
   int64_t since = 0;
   while (atomic_load(&pool->loops) == seen) {
-    if (!spun_out(&spins, &since)) continue;
+    if (fetched(fetcher) || !spun_out(&spins, &since)) continue;
     pthread_mutex_lock(&pool->mutex);
     atomic_fetch_add(&pool->sleepers, 1);
     if (atomic_load(&pool->loops) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
@@ -113,12 +143,14 @@ static void announce_loop(struct pool *pool) {
 static void *run_worker(void *argument) {
   struct worker *worker = argument;
   struct pool *pool = worker->pool;
+  struct fetcher fetcher = {0};
   fesetenv(FE_DFL_ENV);
   for (;;) {
     unsigned seen = atomic_load(&pool->loops);
     if (atomic_load(&pool->closing)) return NULL;
     work(pool, (int)(worker - pool->workers));
-    await_loop(pool, seen);
+    aim(&fetcher, worker);
+    await_loop(pool, seen, &fetcher);
   }
 }
 
@@ -139,8 +171,11 @@ void parallel_for(struct pool *pool, task_fn *task, const void *context, int cou
   work(pool, 0);
   unsigned spins = 0;
   int64_t since = 0;
+  struct fetcher fetcher = {0};
+  aim(&fetcher, &pool->workers[0]);
   while (atomic_load(&pool->unfinished))
-    if (spun_out(&spins, &since)) sched_yield();  // the straggler may be waiting for this core
+    if (!fetched(&fetcher) && spun_out(&spins, &since))
+      sched_yield();  // the straggler may be waiting for this core
 }
 
 struct pool *saltern_pool_open(int32_t threads) {

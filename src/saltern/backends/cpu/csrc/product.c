@@ -36,11 +36,38 @@ static void finish_strip(const struct call *shared_call, const struct strip *sha
     }
 }
 
+static int unit_count(const struct call *call) {
+  return divide_up(call->out_width, call->op == OP_SWIGLU ? LANES : 2 * LANES);
+}
+
+// Units alternate between two runs, so that strip after strip reads four unbroken streams.
+static void choose_panels(const struct call *call, int place, int count, struct strip *strip) {
+  const int units = unit_count(call);
+  const size_t stride = panel_bytes(call->format, call->in_width);
+  for (int p = 0; p < STRIP_PANELS; p++) {
+    int turn = place + p / 2 % count, unit = turn / 2 + turn % 2 * divide_up(units, 2);
+    strip->numbers[p] = unit + p % 2 * units;
+    strip->weights[p] = call->matrix + strip->numbers[p] * stride;
+  }
+}
+
+// Tells each thread where its share of the next product begins, so that memory is not idle between.
+static void expect_next_product(const struct runtime *runtime, const struct call *call) {
+  do call = call + 1 < runtime->calls + runtime->call_count ? call + 1 : runtime->calls;
+  while (call->op != OP_LINEAR && call->op != OP_SWIGLU);
+  const int units = unit_count(call), threads = runtime->shape.threads;
+  for (int thread = 0; thread < threads; thread++) {
+    struct strip strip;
+    const int place = (int)((int64_t)units * thread / threads);
+    choose_panels(call, place, min_int(units - place, STRIP_PANELS / 2), &strip);
+    expect_streams(runtime->pool, thread, strip.weights);
+  }
+}
+
 static void multiply_units(const void *context, int begin, int end, int thread) {
   const struct product *product = context;
   const struct call *call = product->job.call;
   const int units = product->units;
-  const size_t stride = panel_bytes(call->format, call->in_width);
   _Alignas(VECTOR_BYTES) float sums[MAX_BAND_ROWS * STRIP_COLUMNS];
   while (begin < end) {
     int place = begin % units,
@@ -48,12 +75,7 @@ static void multiply_units(const void *context, int begin, int end, int thread) 
     struct strip strip = {
         .first_row = begin / units * product->band_rows, .panels = 2 * count, .sums = sums};
     strip.rows = min_int(product->band_rows, product->job.rows - strip.first_row);
-    for (int p = 0; p < STRIP_PANELS; p++) {
-      // Units alternate between two runs, so that strip after strip reads four unbroken streams.
-      int turn = place + p / 2 % count, unit = turn / 2 + turn % 2 * divide_up(units, 2);
-      strip.numbers[p] = unit + p % 2 * units;
-      strip.weights[p] = call->matrix + strip.numbers[p] * stride;
-    }
+    choose_panels(call, place, count, &strip);
     memset(sums, 0, (size_t)strip.rows * STRIP_COLUMNS * sizeof *sums);
     (is_blocks(call->format) ? multiply_blocks : multiply_wide)(&product->job, &strip);
     finish_strip(call, &strip);
@@ -63,13 +85,14 @@ static void multiply_units(const void *context, int begin, int end, int thread) 
 
 void run_product(const struct job *job) {
   const struct call *call = job->call;
-  int units = divide_up(call->out_width, call->op == OP_SWIGLU ? LANES : 2 * LANES);
+  const int units = unit_count(call);
   // Each band reads the weights again, so there are more only when threads would lack work.
   int for_threads =
       min_int(divide_up(4 * job->runtime->shape.threads, units), job->rows / (4 * TILE_ROWS));
   int band_rows = divide_up(job->rows, max_int(divide_up(job->rows, MAX_BAND_ROWS), for_threads));
   struct product product = {*job, units, band_rows};
   for_each_row(job, is_blocks(call->format) ? prepare_block_rows : prepare_wide_rows);
+  expect_next_product(job->runtime, call);
   parallel_for(job->runtime->pool, multiply_units, &product,
                units * divide_up(job->rows, band_rows), STRIP_PANELS / 2);
 }
