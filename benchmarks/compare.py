@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--drop-slow",
         action="store_true",
-        help=f"after round one, skip a setting's workload if it took over {_LAG}x its peer's best",
+        help=f"after round one, skip a setting's workload if it took over {_LAG}x the best peer's",
     )
     add(
         "--output",
@@ -71,10 +71,9 @@ def open_run(arguments: argparse.Namespace) -> Results:
 
 
 def lags(results: Results, contender: Contender, workload: str) -> bool:
-    """Whether a peer's setting is so far behind that peer's best that it will not win."""
-    kind = contender.server, contender.bits
-    own = results.fastest([contender], workload)
-    best = results.fastest((e for e in CONTENDERS if (e.server, e.bits) == kind), workload)
+    """Whether a peer's setting is so far behind the best peer that it will not win."""
+    peers = (each for each in CONTENDERS if each.server != OURS and each.bits == contender.bits)
+    own, best = results.fastest([contender], workload), results.fastest(peers, workload)
     return bool(contender.server != OURS and own and best and own[0] > _LAG * best[0])
 
 

@@ -81,12 +81,17 @@ def _stamp(files: Sequence[Path]) -> bytes:
     return hashlib.sha256(repr(facts).encode()).digest()
 
 
+def _seal(stamp: bytes, digest: bytes) -> bytes:
+    """Covers the digest too, since a damaged one would change the fingerprint unnoticed."""
+    return hashlib.sha256(stamp + digest).digest()
+
+
 def _open(path: Path, size_bytes: int, stamp: bytes) -> MappedWeights | None:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size != size_bytes + _TRAILER.size:
             return None
         *identity, digest = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size_bytes))
-        if identity == [_MAGIC, FORMAT_VERSION, stamp]:
+        if identity == [_MAGIC, FORMAT_VERSION, _seal(stamp, digest)]:
             mapping = mmap.mmap(file.fileno(), size_bytes, prot=mmap.PROT_READ)
             return MappedWeights(Pages(mapping), digest)
     return None
@@ -102,7 +107,7 @@ def _pack(
                 digest.update(chunk)
                 yield chunk
                 advance(len(chunk))
-    yield _TRAILER.pack(_MAGIC, FORMAT_VERSION, stamp, digest.digest())
+    yield _TRAILER.pack(_MAGIC, FORMAT_VERSION, _seal(stamp, digest.digest()), digest.digest())
 
 
 def _write(path: Path, chunks: Iterator[bytes]) -> None:
