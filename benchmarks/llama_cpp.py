@@ -17,6 +17,9 @@ _PROGRAMS = ("llama-server", "llama-quantize")
 _SETTINGS = {
     "CMAKE_BUILD_TYPE": "Release",
     "GGML_NATIVE": "ON",
+    # So that LD_LIBRARY_PATH comes before the build's own folder, as `server_command` needs.
+    "CMAKE_EXE_LINKER_FLAGS": "-Wl,--enable-new-dtags",
+    "CMAKE_SHARED_LINKER_FLAGS": "-Wl,--enable-new-dtags",
     "LLAMA_BUILD_EXAMPLES": "OFF",
     "LLAMA_BUILD_TESTS": "OFF",
     "LLAMA_BUILD_UI": "OFF",

@@ -30,6 +30,16 @@ static float *floats(int count, float scale) {
   return values;
 }
 
+// Four inputs of each row are 1 or -1, in every pattern, and fixed point takes them to its limit.
+static float *spikes(int count, float scale) {
+  float *values = zeros(count * sizeof *values);
+  for (int row = 0; row < count; row += HIDDEN)
+    for (int i = 0; i < 4; i++) values[row + i] = next() % 2 ? scale : -scale;
+  return values;
+}
+
+static float *(*make_weights)(int count, float scale) = floats;
+
 static void *bytes(int count, int mask) {
   uint8_t *values = zeros(count);
   for (int i = 0; i < count; i++) values[i] = next() & mask;
@@ -48,7 +58,7 @@ static const char *matrix(int format, int outputs, int inputs) {
   size_t size = saltern_packed_bytes(format, outputs, inputs);
   char *packed = zeros(size);
   if (format <= FORMAT_INT4) {
-    saltern_pack(pool, format, floats(count, 0.15f), outputs, inputs, packed);
+    saltern_pack(pool, format, make_weights(count, 0.15f), outputs, inputs, packed);
   } else {
     int five = format == FORMAT_Q5_0 || format == FORMAT_Q5_1 || format == FORMAT_Q5_K;
     int mask = format == FORMAT_Q8_0 ? 255 : format == FORMAT_Q6_K ? 63 : five ? 31 : 15;
@@ -104,9 +114,17 @@ static void record_model(int format) {
   product(OP_LINEAR, product(OP_SWIGLU, x, INNER, format), VOCAB, format);
 }
 
-static void run_model(int format, int length) {
+// A matrix times its own kind of rows, and nothing else.
+static void record_product(int format) {
+  call_count = 0;
+  struct call *embedded = append(OP_EMBED, NULL, HIDDEN);
+  embedded->format = format, embedded->matrix = matrix(format, VOCAB, HIDDEN);
+  product(OP_LINEAR, embedded, VOCAB, format);
+}
+
+// Steps grow from one row to ROWS.
+static void run_calls(int length) {
   const struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
-  record_model(format);
   struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count,
                                             zeros(saltern_kv_bytes_per_token(&shape) * 16 * BLOCKS),
                                             zeros(saltern_workspace_bytes(&shape)));
@@ -149,9 +167,13 @@ int main(void) {
   pool = saltern_pool_open(2);
   for (int format = FORMAT_FIXED16; format <= FORMAT_Q4_K; format++) {
     if (format == FORMAT_BF16_DOT) continue;
-    run_model(format, format == FORMAT_FIXED16 ? TOKENS : 28);
+    record_model(format), run_calls(format == FORMAT_FIXED16 ? TOKENS : 28);
+    record_product(format), run_calls(TOKENS);
     printf("format %d: %016llx\n", format, (unsigned long long)checksum);
     checksum = 0;
   }
+  make_weights = spikes;
+  record_product(FORMAT_FIXED16), run_calls(TOKENS);
+  printf("spikes: %016llx\n", (unsigned long long)checksum);
   saltern_pool_close(pool);
 }

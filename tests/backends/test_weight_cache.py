@@ -60,8 +60,9 @@ def test_the_config_is_part_of_the_fingerprint(tmp_path, config):
         lambda data: b"",
         lambda data: data[: len(data) // 2],
         lambda data: data[:-68] + (99).to_bytes(4, "little") + data[-64:],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
     ],
-    ids=["empty", "cut", "another version"],
+    ids=["empty", "cut", "another version", "digest"],
 )
 def test_a_pack_that_does_not_match_is_made_again(awkward, cache, damage):
     first = start(awkward)

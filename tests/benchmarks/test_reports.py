@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.chart import draw
+from benchmarks.compare import lags
 from benchmarks.contenders import CONTENDERS, Setup
 from benchmarks.quality import judge, spread_windows
 from benchmarks.results import Results, latest_runs
@@ -41,6 +42,14 @@ def test_the_fastest_peer_with_as_many_bits_counts(tmp_path):
     assert results.race(CONTENDERS, 4, "single") is None
     labels = [element.text for element in ElementTree.fromstring(draw([results]))]
     assert "2.00" in labels and results.title in labels
+
+
+def test_only_a_peer_far_behind_the_best_one_is_dropped(tmp_path):
+    walls_s = {"saltern": 9.0, "openvino-fp16": 2.0, "llama-bf16": 2.5, "llama-f16": 2.7}
+    timings = [(1, name, wall_s) for name, wall_s in (walls_s | {"llama-q4_0": 0.5}).items()]
+    results = saved(tmp_path / "results", "now", *timings)
+
+    assert [name for name in walls_s if lags(results, BY_NAME[name], "single")] == ["llama-f16"]
 
 
 def test_a_resumed_run_lacks_its_failures_and_the_timings_of_older_runs(tmp_path):

@@ -1,7 +1,7 @@
 """The cache of packed weights: one file per model, mapped into memory and shared by engines.
 
 A file holds the weights in the order of their first use, then a trailer: the magic, the format
-version, a digest of the source files' sizes and times, and the SHA-256 of the packed weights.
+version, a seal over the source files' sizes and times, and the SHA-256 of the packed weights.
 Any file whose trailer does not match is packed again, since it holds nothing that its sources lack.
 """
 

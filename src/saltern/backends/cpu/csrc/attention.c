@@ -87,7 +87,7 @@ INLINE void weigh_scores(struct tile *tile, int r, float largest, float *facts, 
     vf_store(scores + at, scaled);
   }
   float by_total = vf_sum(total) * (1 / WEIGHT_TOTAL),
-        by_heaviest = vf_largest(heaviest) * (1 / WEIGHT_LARGEST);
+        by_heaviest = vf_largest(heaviest) * (1 / FIXED_LARGEST);
   tile->weight_steps[r] = by_heaviest > by_total ? by_heaviest : by_total;
   facts[LARGEST_SCORE] = largest * tile->query_steps[r];
   facts[WEIGHT_SUM] = vf_sum(sum);

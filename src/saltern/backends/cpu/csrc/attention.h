@@ -5,7 +5,6 @@
 
 // A sum of weights times values fits in an int32: (WEIGHT_TOTAL + SPAN / 2) * VALUE_LARGEST < 2^31.
 #define VALUE_LARGEST 8191.0f
-#define WEIGHT_LARGEST 32767.0f
 #define WEIGHT_TOTAL 262000.0f
 
 INLINE char *page_values(const struct shape *shape, char *page) {

@@ -12,13 +12,14 @@ enum {
   PAIR_BYTES = VECTOR_BYTES,  // two values for each of 16 columns
 };
 
-#define FIXED_NORM 46300.0f     // rounding adds at most sqrt(GROUP) / 2, and 46340^2 < 2^31
-#define FIXED_LARGEST 16383.0f  // so that two can be added, in product_winograd.c
-#define NEGLIGIBLE 1e-15f       // squares of smaller values may underflow, and hide from the norm
+#define FIXED_NORM 46300.0f  // rounding adds at most sqrt(GROUP) / 2, and 46340^2 < 2^31
+#define FIXED_LARGEST 32767.0f
+#define PRODUCT_LARGEST 16383.0f  // so that product_winograd.c can add two
+#define NEGLIGIBLE 1e-15f         // squares of smaller values may underflow, and hide from the norm
 
 // The value of one integer step for `count` values, at most GROUP. It is not finite if they are
 // not.
-INLINE float fixed_step(const float *values, int count) {
+INLINE float fixed_step(const float *values, int count, float most_steps) {
   vf squares = vf_zero(), largest = vf_set(NEGLIGIBLE);
   for (int i = 0; i < count; i += LANES) {
     vf x = vf_load_below(values, i, count, 0);
@@ -26,7 +27,7 @@ INLINE float fixed_step(const float *values, int count) {
     largest = vf_max(vf_abs(x), largest);
   }
   float by_norm = sqrtf(vf_sum(squares)) * (1 / FIXED_NORM);
-  float by_largest = vf_largest(largest) * (1 / FIXED_LARGEST);
+  float by_largest = vf_largest(largest) * (1 / most_steps);
   return by_largest > by_norm ? by_largest : by_norm;
 }
 

@@ -26,7 +26,8 @@ static int copy_group(const float *weights, int inputs, int start, float group[G
 static void pack_fixed_column(const float *weights, int inputs, char *panel, int lane) {
   float group[GROUP], step = 0;
   for (int start = 0; start < inputs; start += GROUP)
-    step = fmaxf(step, fixed_step(group, copy_group(weights, inputs, start, group)));
+    step =
+        fmaxf(step, fixed_step(group, copy_group(weights, inputs, start, group), PRODUCT_LARGEST));
   ((float *)panel)[lane] = step;
   char *pairs = panel + VECTOR_BYTES + lane * 2 * sizeof(int16_t);
   for (int start = 0; start < inputs; start += GROUP) {

@@ -51,6 +51,8 @@ static void choose_panels(const struct call *call, int place, int count, struct 
   }
 }
 
+_Static_assert((int)STREAMS == (int)STRIP_PANELS, "each panel of a strip is a stream");
+
 // Tells each thread where its share of the next product begins, so that memory is not idle between.
 static void expect_next_product(const struct runtime *runtime, const struct call *call) {
   do call = call + 1 < runtime->calls + runtime->call_count ? call + 1 : runtime->calls;

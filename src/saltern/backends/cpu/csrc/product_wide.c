@@ -15,7 +15,7 @@ void prepare_wide_rows(const void *context, int begin, int end, int thread) {
       size_t at = (size_t)(start / GROUP) * job->rows + row;
       char *out = job->runtime->operand + at * GROUP * size;
       if (call->format == FORMAT_FIXED16) {
-        float step = job->runtime->operand_steps[at] = fixed_step(values, count);
+        float step = job->runtime->operand_steps[at] = fixed_step(values, count, PRODUCT_LARGEST);
         to_fixed(values, count, step, (int16_t *)out, round_up(count, LANES));
       } else if (call->format == FORMAT_BF16_DOT) {
         for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = to_bf16(values[i]);

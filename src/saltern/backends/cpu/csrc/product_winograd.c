@@ -4,8 +4,8 @@
 //
 // Here x0 is one pair of inputs and x1 the next. One dot instruction and two additions replace two
 // dot instructions. The last two terms belong to a row and to a column, so each is computed once.
-// Sums are exact modulo 2^32, and FIXED_LARGEST keeps the additions within an int16, so the result
-// has the bits of the plain product.
+// Sums are exact modulo 2^32, and PRODUCT_LARGEST keeps the additions within an int16, so a finite
+// row gets the bits of the plain product.
 #include "wide_tile.h"
 
 #ifdef TIER_WINOGRAD

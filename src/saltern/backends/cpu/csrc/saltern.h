@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 2 };
+enum { ABI_VERSION = 3 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {

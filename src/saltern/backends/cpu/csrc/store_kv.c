@@ -21,7 +21,7 @@ static void place_head(const struct call *call, const float *head, const float *
 static void store_key(const struct shape *shape, const float *key, char *page, int slot) {
   int16_t fixed[MAX_HEAD_DIM];
   int dims = padded_head(shape);
-  float step = key_steps(shape, page)[slot] = fixed_step(key, shape->head_dim);
+  float step = key_steps(shape, page)[slot] = fixed_step(key, shape->head_dim, FIXED_LARGEST);
   to_fixed(key, shape->head_dim, step, fixed, dims);
   for (int i = 0; i < dims; i += 2)
     memcpy(page + i / 2 * PAIR_BYTES + slot * 2 * sizeof *fixed, fixed + i, 2 * sizeof *fixed);
@@ -58,7 +58,7 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
     for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads;
          at++, head += head_dim) {
       place_head(call, head, call->query_norm, angles, head_dim, placed);
-      float step = fixed_step(placed, head_dim);
+      float step = fixed_step(placed, head_dim, FIXED_LARGEST);
       to_fixed(placed, head_dim, step, runtime->queries + at * dims, dims);
       runtime->query_steps[at] = step * score_scale;
     }

@@ -54,8 +54,8 @@ INLINE float vf_largest(vf x) { REDUCE(max, x); }
 INLINE vi vi_zero(void) { return _mm512_setzero_si512(); }
 INLINE vi vi_load(const void *from) { return _mm512_loadu_si512(from); }
 INLINE vf vf_from_vi(vi x) {
-#ifndef EMULATE_AVX512  // or GCC keeps each sum in two registers, as two types, throughout its loop
-  __asm__("" : "+v"(x));
+#ifndef EMULATE_AVX512
+  __asm__("" : "+v"(x));  // without it, GCC keeps each sum in two registers throughout its loop
 #endif
   return _mm512_cvtepi32_ps(x);
 }

@@ -1,6 +1,7 @@
 // Plain C: the tier that runs anywhere, and the definition of every vector operation.
 #pragma once
 
+// VECTOR_REGISTERS is how many whole vectors the registers hold.
 enum { VECTOR_REGISTERS = 1, TILE_ROWS = 2 };
 INLINE int tile_panels(int rows) { return (void)rows, 1; }
 
