@@ -56,6 +56,17 @@ INLINE void dot_two_pairs(int rows, vi sums[TILE_ROWS][MAX_TILE_PANELS], const i
   }
 }
 
+// A long prompt's operand outgrows the second-level cache, and a tile reads it in too many short
+// runs for the hardware to follow. So each turn fetches a part of the next tile's rows, which come
+// straight after this one's. The two halves of a strip share that work.
+INLINE void fetch_operand(int rows, const struct tile *tile, int first, int turn) {
+  enum { ROW_BYTES = GROUP * sizeof(int16_t), TURNS = 2 * GROUP / 2 / TURN_LINES };
+  if (rows < TILE_ROWS - 2) return;
+  const char *next =
+      tile->operand + rows * ROW_BYTES + (2 * turn + first / 2) * (TILE_ROWS * ROW_BYTES / TURNS);
+  __builtin_prefetch(next), __builtin_prefetch(next + VECTOR_BYTES);
+}
+
 INLINE void winograd_tile(int rows, struct tile *tile, int first) {
   vi sums[TILE_ROWS][MAX_TILE_PANELS];
   const char *columns[PANELS] = {tile->weights[first], tile->weights[first + 1]};
@@ -65,8 +76,9 @@ INLINE void winograd_tile(int rows, struct tile *tile, int first) {
     sums[r][p] = is_plain(r) ? vi_zero()
                              : _mm512_sub_epi32(tile->column_terms[first + p],
                                                 broadcast_word(tile->row_terms + r));
-  for (int turns = tile->lines / TURN_LINES; turns; turns--) {
+  for (int turn = 0, turns = tile->lines / TURN_LINES; turn < turns; turn++) {
     fetch_ahead(rows, PANELS, tile, &ahead);
+    fetch_operand(rows, tile, first, turn);
     UNROLLED_FOR (int pair = 0; pair < TURN_LINES; pair += 2)
       dot_two_pairs(rows, sums, operand, columns, pair);
     operand += 2 * TURN_LINES;

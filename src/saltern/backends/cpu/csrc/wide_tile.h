@@ -22,7 +22,12 @@ struct tile {
 INLINE void fetch_ahead(int rows, int panels, const struct tile *tile, size_t *ahead) {
   if (rows == 1 && panels == STRIP_PANELS) return;
   UNROLLED_FOR (int i = 0; i < panels; i++, *ahead += tile->ahead_step)
-    UNROLLED_FOR (int p = 0; p < STRIP_PANELS; p++) __builtin_prefetch(tile->weights[p] + *ahead);
+    UNROLLED_FOR (int p = 0; p < STRIP_PANELS; p++)
+      if (rows >
+          8)  // many tiles are yet to use this group, so the next stays out of the first cache
+        __builtin_prefetch(tile->weights[p] + *ahead, 0, 2);
+      else
+        __builtin_prefetch(tile->weights[p] + *ahead);
 }
 
 INLINE void add_fixed_sums(int rows, int panels, vi sums[TILE_ROWS][MAX_TILE_PANELS],
