@@ -43,7 +43,10 @@ class EngineInfo:
 
 class EngineClient(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """Yield only new tokens, tagged by choice. Closing the generator aborts the request."""
+        """Yield ACCEPTED, then only new tokens, tagged by choice. Closing aborts the request.
+
+        InvalidRequest and Overloaded are raised in place of ACCEPTED, and never later.
+        """
 
     async def health(self) -> Health: ...
 

@@ -23,3 +23,19 @@ class ModelError(SalternError):
 
 class EngineError(SalternError):
     """The engine has stopped, or could not compute an answer."""
+
+
+class EngineLost(EngineError):
+    """The engine as a whole has stopped. Another could resume the request."""
+
+
+class ReaderTooSlow(EngineError):
+    """The caller left so much of an answer unread that the request was ended."""
+
+
+class Overloaded(SalternError):
+    """The queue is full. Nothing was started, so the same request may be sent again."""
+
+    def __init__(self, message: str, *, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s

@@ -1,4 +1,4 @@
-"""The limits on a request. Each is checked before any work starts."""
+"""The limits on a request. All but the last are checked before any work starts."""
 
 MAX_BODY_BYTES = 64 * 1024 * 1024
 MAX_JSON_DEPTH = 128
@@ -8,3 +8,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_BYTES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_CHARACTERS = 1024
+MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1
+
+MAX_UNREAD_BYTES = 16 * 1024 * 1024

@@ -1,5 +1,7 @@
 """What goes to an engine, and what comes back."""
 
+import os
+import time
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +32,27 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """What a caller has received of one choice. Held-back tokens are not part of it."""
+
+    tokens: tuple[int, ...] = field(default=(), repr=False)
+    finished: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resume:
+    """How far a request got on an engine that was lost. Only what follows is sent."""
+
+    choices: tuple[Delivered, ...]  # all `n`, of which at least one has not finished
+    prompt_reported: bool = False  # whether its PromptReport was received
+    suspect: bool = False  # compute it alone, until each open choice has sent a new delta
+
+
+def _new_key() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One prompt and its `n` choices. Immutable, and enough to replay from."""
@@ -39,6 +62,13 @@ class Request:
     sampling: Sampling
     n: int = 1
     cache_salt: str | None = field(default=None, repr=False)  # a secret: keep it out of logs
+    priority: int = 0  # lower starts first
+    admitted: bool = False  # part of a call that was accepted already, so never Overloaded
+    resume: Resume | None = None  # never Overloaded either
+    # Callers choose ids, which may be equal. The key names it in the record of a crash.
+    key: int = field(default_factory=_new_key, compare=False, repr=False)  # 0 to 2**63 - 1
+    # On `time.monotonic`, which the processes of one machine share. Latencies count from here.
+    created_s: float = field(default_factory=time.monotonic, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +83,7 @@ class TokenScore:
 
 @dataclass(frozen=True, slots=True)
 class PromptReport:
-    """What the engine learned from the prompt. It comes once, on a request's first delta."""
+    """What the engine learned from the prompt. It comes once, on the first delta after ACCEPTED."""
 
     cached_tokens: int
     scores: tuple[TokenScore, ...] | None = None  # of every prompt token but the first
@@ -83,3 +113,7 @@ class Delta:
     stop_reason: str | int | None = None  # the caller's stop string or stop token that matched
     prompt: PromptReport | None = None
     spec_dec_counters: SpecDecCounters | None = None  # the choice's totals, once it has any
+
+
+ACCEPTED = Delta(choice=0)
+"""The first item of every answer, sent at once. No later delta equals it."""

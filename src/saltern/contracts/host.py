@@ -1,0 +1,30 @@
+"""An engine as seen by whatever serves it to clients: callbacks, and no event loop."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from saltern.contracts.client import Load
+from saltern.contracts.errors import EngineError
+from saltern.contracts.request import Delta, Request
+
+News = list[tuple[int, Delta | EngineError]]
+"""Each item follows the number of its stream. An error is a stream's last."""
+
+Sink = Callable[[News], None]
+"""Hashable. The engine's thread calls it at most once a step. It must not block or raise."""
+
+
+class EngineHost(Protocol):
+    """Any thread may call it, a sink included. No call waits for a step to end."""
+
+    def submit(self, request: Request, sink: Sink, stream: int) -> None:
+        """Queue a request, or raise InvalidRequest, Overloaded or EngineLost.
+
+        `stream` is any number that this sink has not used before. To return is to accept: the
+        sink gets no ACCEPTED, and may get news before this call returns.
+        """
+
+    def abort(self, sink: Sink, stream: int) -> None:
+        """Free a request, which may have ended. News from the step under way may still come."""
+
+    def load(self) -> Load: ...

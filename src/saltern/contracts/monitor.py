@@ -1,0 +1,73 @@
+"""What an operator can learn of an engine and its processes, even while it is down."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from saltern.contracts.client import Load
+
+Phase = Literal["loading", "ready", "stuck", "restarting", "fatal"]
+DeathCause = Literal["crash", "hang", "killed"]
+"""`killed` is from outside, and so says nothing about the requests in the step."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Death:
+    number: int  # the first is 1
+    cause: DeathCause
+    detail: str  # such as "SIGSEGV"
+    keys: tuple[int, ...]  # of the requests in its step; none between steps
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Processes:
+    phase: Phase = "loading"
+    detail: str = ""  # why it is not ready
+    draining: bool = False  # an engine can still die and be restarted meanwhile
+    engine_pid: int | None = None
+    frontend_pids: tuple[int, ...] = ()
+    engine_restarts: int = 0
+    deaths: tuple[Death, ...] = ()  # the latest few, oldest first
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    bounds: tuple[float, ...]  # inclusive upper ends
+    counts: tuple[int, ...]  # not cumulative; one for each bound, and one for all above
+    total: float  # the sum of the values
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Statistics:
+    """Totals since the server started. None falls at a restart or counts recomputed work again."""
+
+    load: Load  # the one part that is not a total
+
+    prompt_tokens: int  # once a request, at its first token
+    cached_prompt_tokens: int  # those of them that came from the cache
+    output_tokens: int
+    stopped_choices: int  # finish reason "stop"
+    length_choices: int  # finish reason "length"
+    aborted_requests: int  # the caller left
+    failed_requests: int  # no token could be chosen
+    refused_requests: int  # Overloaded
+    resumed_requests: int  # once for each restart that a request lives through
+    preemptions: int  # times that a sequence lost its blocks
+    drafts: int  # times that a sequence had drafted tokens in a step
+    drafted_tokens: int
+    accepted_tokens: int
+
+    queue_time_s: Histogram  # from a request's creation to its first step
+    first_token_time_s: Histogram  # from a request's creation
+    inter_token_time_s: Histogram  # one value for each token after a choice's first delta
+    request_time_s: Histogram  # of requests that finished
+    prompt_length: Histogram  # tokens, per request
+    output_length: Histogram  # tokens, per finished choice
+    step_tokens: Histogram  # tokens computed, per step
+
+
+class EngineMonitor(Protocol):
+    """Neither call waits for the engine."""
+
+    def statistics(self) -> Statistics: ...
+
+    def processes(self) -> Processes: ...
