@@ -1,0 +1,1 @@
+"""Carries requests to an engine in another process, and across its restarts."""

@@ -1,0 +1,173 @@
+"""What the frames hold: one msgpack message each, checked against its type as it is decoded."""
+
+import re
+from dataclasses import fields, replace
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.msgpack import Decoder, encode
+
+from saltern.contracts.client import EngineInfo
+from saltern.contracts.errors import EngineError, InvalidRequest, Overloaded, SalternError
+from saltern.contracts.request import Delta, Request
+from saltern.transport.frames import ProtocolError, pack_frame
+
+_T = TypeVar("_T")
+_UNENCODABLE = (OverflowError, TypeError, UnicodeEncodeError)
+
+
+class Submit(Struct, array_like=True, tag=1):
+    """Its parts are decoded separately, so that a bad value fails this request alone."""
+
+    stream: int  # higher than any before it on this connection
+    request: Raw  # a Request without its lists
+    lists: bytes | None  # None means those of the previous request
+
+
+class Abort(Struct, array_like=True, tag=2):
+    stream: int
+
+
+class Hello(Struct, array_like=True, tag=3):
+    """The engine's first message."""
+
+    info: EngineInfo
+
+
+class Failure(Struct, array_like=True):
+    kind: Literal["invalid", "overloaded", "failed"]
+    message: str
+    param: str | None = None
+    retry_after_s: int = 0
+
+    @classmethod
+    def of(cls, error: SalternError) -> "Failure":
+        if isinstance(error, InvalidRequest):
+            return cls("invalid", str(error), param=error.param)
+        if isinstance(error, Overloaded):
+            return cls("overloaded", str(error), retry_after_s=error.retry_after_s)
+        return cls("failed", str(error))
+
+    def error(self) -> SalternError:
+        if self.kind == "invalid":
+            return InvalidRequest(self.message, param=self.param)
+        if self.kind == "overloaded":
+            return Overloaded(self.message, retry_after_s=self.retry_after_s)
+        return EngineError(self.message)
+
+
+Item = tuple[int, Delta | Failure | None]
+"""A stream's number and its news. None means accepted, and a quick delta can overtake it."""
+
+
+class Update(Struct, array_like=True, tag=4):
+    items: list[Item]
+
+
+class Goodbye(Struct, array_like=True, tag=5):
+    """The engine could not understand this client, so trying again is of no use."""
+
+    reason: str
+
+
+class _Lists(Struct, frozen=True):
+    """The settings that can be long. Thousands of prompts may share them, so they travel once."""
+
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+
+    def put_in(self, request: Request) -> Request:
+        return replace(request, sampling=replace(request.sampling, **msgspec.structs.asdict(self)))
+
+
+_FROM_CLIENT: Decoder[Submit | Abort] = Decoder(Submit | Abort)
+_FROM_ENGINE: Decoder[Hello | Update | Goodbye] = Decoder(Hello | Update | Goodbye)
+_REQUEST, _LISTS = Decoder(Request), Decoder(_Lists)
+
+
+def pack(message: Struct) -> bytes:
+    return pack_frame(encode(message))
+
+
+def pack_update(items: list[Item]) -> bytes:
+    """One frame, unless the items need more."""
+    try:
+        return pack(Update(items))
+    except ProtocolError as error:
+        if half := len(items) // 2:
+            return pack_update(items[:half]) + pack_update(items[half:])
+        failure = Failure("failed", f"The answer is too large to send. {error}")
+        return pack(Update([(items[0][0], failure)]))
+
+
+def decode_from_client(payload: bytes | bytearray) -> Submit | Abort:
+    return _decode(_FROM_CLIENT, payload)
+
+
+def decode_from_engine(payload: bytes | bytearray) -> Hello | Update | Goodbye:
+    return _decode(_FROM_ENGINE, payload)
+
+
+def open_choices(request: Request) -> int:
+    """The number of finish reasons that end its stream."""
+    return request.resume.open_choices if request.resume else request.n
+
+
+class RequestWriter:
+    """The client's end of one connection."""
+
+    def __init__(self) -> None:
+        self._lists = _Lists()
+
+    def pack(self, stream: int, request: Request) -> bytes:
+        sampling = request.sampling
+        lists = _Lists(sampling.logit_bias, sampling.stop, sampling.stop_token_ids)
+        try:
+            changed = None if lists == self._lists else encode(lists)
+            frame = pack(Submit(stream, Raw(encode(_Lists().put_in(request))), changed))
+        except ProtocolError as error:
+            raise InvalidRequest(f"The request is too large to send. {error}") from None
+        except _UNENCODABLE:
+            param = _unencodable_field(request)
+            message = f"{param} holds a value of the wrong type, or far out of range."
+            raise InvalidRequest(message, param=param) from None
+        self._lists = lists
+        return frame
+
+
+class RequestReader:
+    """The engine's end. It must be given every Submit, in order."""
+
+    def __init__(self) -> None:
+        self._lists: _Lists | bytes = _Lists()  # bytes for as long as they do not decode
+
+    def unpack(self, message: Submit) -> Request:
+        if message.lists is not None:
+            self._lists = message.lists
+        try:
+            if isinstance(self._lists, bytes):
+                self._lists = _LISTS.decode(self._lists)
+            return self._lists.put_in(_REQUEST.decode(message.request))
+        except (ValueError, RecursionError) as error:
+            path = re.findall(r"\.(\w+)", str(error).rpartition(" - at ")[2])
+            param = path[-1] if path else None
+            raise InvalidRequest(f"The request is malformed: {error}.", param=param) from None
+
+
+def _decode(decoder: Decoder[_T], payload: bytes | bytearray) -> _T:
+    try:
+        return decoder.decode(payload)
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"A frame does not hold a valid message: {error}.") from None
+
+
+def _unencodable_field(request: Request) -> str | None:
+    for holder in (request.sampling, request):
+        for field in fields(holder):
+            try:
+                encode(getattr(holder, field.name))
+            except _UNENCODABLE:
+                return field.name
+    return None

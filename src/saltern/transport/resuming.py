@@ -1,0 +1,45 @@
+"""An EngineClient whose requests outlive the engine."""
+
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
+from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.transport.blame import Blame
+from saltern.transport.client import SocketEngine
+from saltern.transport.journal import Journal
+
+logger = logging.getLogger(__name__)
+
+
+class ResumingEngine(SocketEngine):
+    """When the engine is lost, each request continues on the next, with the bits it would have had.
+
+    It raises EngineLost only once no engine is to come.
+    """
+
+    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        journal, blame = Journal(request), Blame(request.key, self.processes().deaths)
+        while True:
+            try:
+                async with self._connected() as connection:
+                    # An engine has greeted us, so the deaths of all before it are on the board.
+                    if verdict := blame.review(self.processes().deaths):
+                        logger.error("Request %a has been given up. %s", request.id, verdict)
+                        raise EngineError(verdict)
+                    attempt = journal.next_try(suspect=blame.suspect)
+                    async with aclosing(connection.generate(attempt)) as deltas:
+                        async for delta in deltas:
+                            if delta is not ACCEPTED:
+                                blame.note_progress()
+                            if (fresh := journal.record(delta)) is not None:
+                                yield fresh
+                return
+            except EngineLost:
+                self._check_running()
+            except InvalidRequest as error:
+                if not journal.accepted:
+                    raise
+                # The new engine may have found less memory, and so a shorter context.
+                raise EngineError(f"The request cannot be resumed. {error}") from None
