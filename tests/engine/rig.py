@@ -3,12 +3,12 @@
 import random
 import struct
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from saltern.contracts.errors import EngineError
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import no_progress
-from saltern.contracts.request import Request, Sampling, SpecDecCounters
+from saltern.contracts.request import Delivered, Request, Resume, Sampling, SpecDecCounters
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
 from tests.engine.clock import Clock, cheap_rows
@@ -21,7 +21,7 @@ def make_prompt(length, seed=0):
     return tuple(generator.randrange(100, 40_000) for _ in range(length))
 
 
-def make_request(prompt, *, n=1, salt=None, max_tokens=8, **sampling):
+def make_request(prompt, *, n=1, salt=None, priority=0, max_tokens=8, **sampling):
     sampling = {"ignore_eos": True, "logprobs": 2} | sampling
     return Request(
         id="the same for all",
@@ -29,6 +29,7 @@ def make_request(prompt, *, n=1, salt=None, max_tokens=8, **sampling):
         sampling=Sampling(max_tokens=max_tokens, **sampling),
         n=n,
         cache_salt=salt,
+        priority=priority,
     )
 
 
@@ -110,6 +111,15 @@ class Answer:
         scores = [entry for delta in self.of(choice) for entry in bits(delta.scores)]
         return self.tokens(choice), self.text(choice), scores, self.ending(choice)
 
+    def resumed(self, request, *, suspect=False):
+        """The request that asks for the rest of this answer, or None if it is whole."""
+        choices = tuple(
+            Delivered(tuple(self.tokens(i)), any(delta.finish_reason for delta in self.of(i)))
+            for i in range(request.n)
+        )
+        resume = Resume(choices=choices, prompt_reported=bool(self.deltas), suspect=suspect)
+        return replace(request, resume=resume) if resume.open_choices else None
+
     def exact(self):
         choices = sorted({delta.choice for delta in self.deltas})
         return bits(self.prompt.scores), [self.choice(choice) for choice in choices]
@@ -128,6 +138,8 @@ class Rig:
         block_size=16,
         speculative="none",
         step_ms=cheap_rows,
+        board=None,
+        hang_timeout_s=600.0,
         **options,
     ):
         size_bytes = blocks * block_size * backend.footprint.kv_bytes_per_token
@@ -142,6 +154,8 @@ class Rig:
             eos_token_ids=frozenset({EOS}),
             prefix_caching=options.enable_prefix_caching,
             speculative=speculative == "ngram",
+            board=board,
+            hang_timeout_s=hang_timeout_s,
             clock=self.clock,
         )
         self.answers = defaultdict(Answer)

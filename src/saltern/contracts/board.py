@@ -87,8 +87,8 @@ class Board:
 
     @classmethod
     def create(cls, path: Path) -> Self:
-        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.truncate(_SIZE_BYTES)
+        path.touch(mode=0o600, exist_ok=False)
+        os.truncate(path, _SIZE_BYTES)
         return cls(path)
 
     # Anyone reads.

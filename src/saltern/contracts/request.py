@@ -42,11 +42,18 @@ class Delivered:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Resume:
-    """How far a request got on an engine that was lost. Only what follows is sent."""
+    """How far a request got on an engine that was lost.
+
+    Only what follows is sent, and speculation counters start again from zero.
+    """
 
     choices: tuple[Delivered, ...]  # all `n`, of which at least one has not finished
     prompt_reported: bool = False  # whether its PromptReport was received
     suspect: bool = False  # compute it alone, until each open choice has sent a new delta
+
+    @property
+    def open_choices(self) -> int:
+        return sum(not choice.finished for choice in self.choices)
 
 
 def _new_key() -> int:

@@ -1,11 +1,11 @@
 """Refuses a request that would fail inside a step, where it would take its neighbours with it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.request import Request, Sampling
+from saltern.contracts.request import Request, Resume, Sampling
 
 _FLOAT_MAX = 3e38  # the kernels take float32
 
@@ -24,6 +24,9 @@ def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> N
     _check_integer("top_k", sampling.top_k, 0, math.inf)
     _check_integer("logprobs", sampling.logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
     _check_integer("prompt_logprobs", sampling.prompt_logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
+    _check_integer("priority", request.priority, limits.MIN_PRIORITY, limits.MAX_PRIORITY)
+    _check_integer("key", request.key, 0, 2**63 - 1)
+    _check_number("created_s", request.created_s, 0, _FLOAT_MAX)
     _check_tokens("prompt", request.prompt, vocab_size)
     _check_number("temperature", sampling.temperature, 0, _FLOAT_MAX)
     _check_number("top_p", sampling.top_p, 0, 1)
@@ -39,6 +42,35 @@ def check_lists(sampling: Sampling, *, vocab_size: int) -> None:
     for _, value in sampling.logit_bias:
         _check_number("logit_bias", value, -math.inf, _FLOAT_MAX)
     _check_stops(sampling.stop)
+
+
+def check_resume(
+    resume: Resume, request: Request, *, vocab_size: int, ending_tokens: Collection[int]
+) -> None:
+    """Refuse a state that the request cannot have been in."""
+
+    def require(condition: bool, fault: str) -> None:
+        if not condition:
+            raise InvalidRequest(f"resume {fault}.", param="resume")
+
+    count, most = len(resume.choices), request.sampling.max_tokens
+    require(count == request.n, f"has {count} choices, and n is {request.n}")
+    require(resume.open_choices > 0, "has no choice left to finish")
+    for index, choice in enumerate(resume.choices):
+        length = len(choice.tokens)
+        require(
+            resume.prompt_reported or not (length or choice.finished),
+            "has output, but not the prompt's report, which comes first",
+        )
+        require(
+            length <= (most if choice.finished else max(0, most - 1)),
+            f"has {length} tokens for choice {index}, too many for a max_tokens of {most}",
+        )
+        _check_tokens("resume", choice.tokens, vocab_size)
+        require(
+            choice.finished or not any(token in ending_tokens for token in choice.tokens),
+            f"leaves choice {index} open after a token that ends it",
+        )
 
 
 def _check_integer(name: str, value: int, low: int, high: float) -> None:

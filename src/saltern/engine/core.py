@@ -7,13 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
+from saltern.contracts.board import Board
 from saltern.contracts.client import Load
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
-from saltern.engine.checks import check_lists, check_request
+from saltern.engine.checks import check_lists, check_request, check_resume
 from saltern.engine.drafts import add_drafts
+from saltern.engine.line import Line
 from saltern.engine.memory import MemoryPlan
+from saltern.engine.meter import Meter
 from saltern.engine.rules import Rules
 from saltern.engine.scheduler import Scheduler
 from saltern.engine.sequence import Group, Sequence
@@ -25,6 +28,8 @@ Event = tuple[Group, Delta | EngineError]
 """News for one request. An error is its last."""
 
 _NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
+_SLOWEST_STEP = 20  # times what it was expected to take
+_SLOWEST_DISK_BYTES_PER_S = 10e6
 
 
 @dataclass(slots=True)
@@ -37,7 +42,7 @@ class _Questions:
 
 
 class Engine:
-    """Synchronous, and owned by one thread. Only `prepare` and `load` may be called by others."""
+    """Synchronous, and owned by one thread. Others may call `prepare`, and read properties."""
 
     def __init__(
         self,
@@ -48,8 +53,16 @@ class Engine:
         eos_token_ids: frozenset[int],
         prefix_caching: bool,
         speculative: bool = False,
+        board: Board | None = None,
+        hang_timeout_s: float = 10.0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
+        self.board = board or Board()
+        self.board.set_capacity(plan.capacity.blocks, plan.capacity.block_size)
+        self._meter = Meter(self.board)
+        self._hang_timeout_s = hang_timeout_s
+        # The first step may have to read the weights from disk, and has no earlier one to go by.
+        self._cold_start_s = plan.weight_bytes / _SLOWEST_DISK_BYTES_PER_S
         self._runner = runner
         self._max_model_len = plan.capacity.max_model_len
         self._vocabulary = vocabulary
@@ -58,13 +71,17 @@ class Engine:
         self._speculative = speculative
         self._clock = clock
         self._cost = StepCost()
-        self._scheduler = Scheduler(self._cache, plan.capacity, self._cost)
+        self._scheduler = Scheduler(self._cache, plan.capacity, self._cost, Line(clock), self.board)
         self._open: set[Group] = set()
         self._last_rules: Rules | None = None
 
     @property
     def idle(self) -> bool:
         return not self._open
+
+    @property
+    def latest_queue_time_s(self) -> float:
+        return self._meter.latest_queue_time_s
 
     def prepare(self, request: Request) -> Group:
         """Check a request and build its state, for `add`. Raises InvalidRequest."""
@@ -79,11 +96,16 @@ class Engine:
         if rules.every_token_ends and request.sampling.min_tokens:
             message = "stop_token_ids leaves no token with which to reach min_tokens."
             raise InvalidRequest(message, param="stop_token_ids")
+        if request.resume is not None:
+            endings = rules.stops.tokens
+            check_resume(request.resume, request, vocab_size=vocab_size, ending_tokens=endings)
         return Group(request, rules)
 
     def add(self, group: Group) -> None:
         self._open.add(group)
         self._scheduler.add(group)
+        if group.request.resume is not None:
+            self.board.count("resumed_requests")
 
     def abort(self, group: Group) -> None:
         """Free all that a request holds. It may have finished already."""
@@ -98,10 +120,20 @@ class Engine:
         step = self._scheduler.schedule()
         if self._speculative:
             add_drafts(step, self._cache, self._cost)
+        self._announce(step)
         self._runner.forward(step.slices)
         events = self._record(step)
+        self.rest()  # not after an exception, so that the board names who was there
         self._cost.observe(step.work, self._clock() - started_s)
         return events
+
+    def rest(self, seconds: float = 0.0) -> None:
+        """Tell the board that the engine is alive, and computes nothing for about this long."""
+        self.board.beat(self._hang_timeout_s + seconds)
+
+    def post_usage(self) -> None:
+        pool = self._cache.pool
+        self.board.set_usage(self._scheduler.running_requests, pool.used, pool.cached)
 
     def load(self) -> Load:
         pool, running = self._cache.pool, self._scheduler.running_requests
@@ -119,10 +151,22 @@ class Engine:
             self.abort(group)
         self._runner.close()
 
+    def _announce(self, step: Step) -> None:
+        work = step.work
+        slack_s = _SLOWEST_STEP * self._cost.seconds(work) + self._cold_start_s
+        self._cold_start_s = 0.0
+        keys = {sequence.group.request.key for sequence in step.sequences}
+        self.board.beat(self._hang_timeout_s + slack_s, keys)
+        self.board.observe("step_tokens", work.stream_rows + work.prompt_rows)
+        self.post_usage()
+
     def _record(self, step: Step) -> list[Event]:
         asked, row = _Questions(), 0
         for sequence, work in zip(step.sequences, step.slices, strict=True):
             self._cache.commit(sequence, work.stop - sequence.drafted)
+            if sequence.drafted:
+                self.board.count("drafts")
+                self.board.count("drafted_tokens", sequence.drafted)
             if work.wanted:
                 self._ask(asked, sequence, work, row)
                 row += work.wanted
@@ -144,7 +188,7 @@ class Engine:
                 length = work.stop - work.wanted + 1 + offset
                 asked.draws.append((sequence, sequence.draw(row + offset, length)))
             return
-        if sampling.prompt_logprobs is not None:
+        if sampling.prompt_logprobs is not None and not group.forked:
             following = tokens[work.stop - work.wanted + 1 : work.stop + 1]
             for offset, token in enumerate(following):
                 score = Score(row + offset, token, sampling.prompt_logprobs)
@@ -196,6 +240,7 @@ class Engine:
             return False
         sequence.drafted -= 1
         sequence.output.count_drafts(accepted=1)
+        self.board.count("accepted_tokens")
         self._cache.commit(sequence, sequence.computed + 1)
         return True
 
@@ -225,12 +270,15 @@ class Engine:
             self._drop_draft(sequence)
             delta = replace(delta, spec_dec_counters=sequence.output.counters)
         events.append((group, delta))
+        sequence.suspect = False
         if delta.finish_reason is not None:
             self._remove(sequence)
+        self._meter.sent(sequence, delta)
 
     def _fail(self, group: Group, events: list[Event]) -> None:
         if not group.finished:
             self.abort(group)
+            self.board.count("failed_requests")
             events.append((group, EngineError(_NO_ANSWER)))
 
     def _remove(self, sequence: Sequence) -> None:

@@ -8,30 +8,40 @@ only when all the others catch up within the step, or else to overtake a long on
 - Every prefix that is under way is in the cache by the time a sequence that shares it looks, so
   requests that arrive together compute it once.
 - The oldest is never preempted and the pool holds one full context, so work always completes.
+
+While a request is suspected of a crash, it is the only one that runs, so a second crash names it.
 """
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 
 from saltern.backends.runner import Capacity
+from saltern.contracts.board import Board
 from saltern.engine.blocks import blocks_for
 from saltern.engine.cache import KvCache
+from saltern.engine.line import Line
 from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
 
 
 class Scheduler:
-    """Requests wait in a queue, then take turns to move their sequences into the running slots."""
+    """Requests wait in line, then take turns to move their sequences into the running slots."""
 
-    def __init__(self, cache: KvCache, capacity: Capacity, cost: StepCost) -> None:
+    def __init__(
+        self, cache: KvCache, capacity: Capacity, cost: StepCost, line: Line, board: Board
+    ) -> None:
+        self._board = board
         self._cache = cache
         self._capacity = capacity
         self._cost = cost
         # Each stream is sure of a row and its logits in every step.
         self._slots = min(capacity.max_slices, capacity.max_rows, capacity.max_wanted)
-        self._queue: OrderedDict[Group, None] = OrderedDict()
+        self._line = line
+        self._newcomer: Group | None = None  # the first in line, once it has joined the turns
+        self._suspects: OrderedDict[Group, None] = OrderedDict()  # they skip the line
         self._turns: OrderedDict[Group, None] = OrderedDict()  # those with waiting sequences
         self._running: list[Sequence] = []  # oldest first
         self._too_big: Sequence | None = None  # not worth another try until blocks are released
@@ -39,14 +49,20 @@ class Scheduler:
 
     @property
     def running_requests(self) -> int:
-        return len({sequence.group for sequence in self._running.copy()})
+        return len({sequence.group for sequence in self._running})
 
     def add(self, group: Group) -> None:
-        self._queue[group] = None
+        if group.waiting[0].suspect:
+            self._suspects[group] = None
+        else:
+            self._line.add(group)
 
     def fork(self, sequence: Sequence) -> list[Sequence]:
         """Return a request's other choices. They keep the prompt's blocks while they wait."""
         group = sequence.group
+        if group.forked:
+            return []
+        group.forked = True
         twins = [self._cache.fork(sequence, choice) for choice in range(1, group.request.n)]
         if twins:
             group.waiting.extend(twins)
@@ -61,11 +77,16 @@ class Scheduler:
         else:
             group.waiting.remove(sequence)
         if not group.waiting:
-            self._queue.pop(group, None)
             self._turns.pop(group, None)
+        if group.finished:
+            self._line.discard(group)
+            self._suspects.pop(group, None)
+            if group is self._newcomer:
+                self._newcomer = None
         self._release(sequence)
 
     def schedule(self) -> Step:
+        self._isolate()
         self._share_slots()
         self._grow()
         prompts = [sequence for sequence in self._running if not sequence.streaming]
@@ -90,6 +111,17 @@ class Scheduler:
                 sequence.steady = True
         return step
 
+    def _isolate(self) -> None:
+        """Pause all but the choices of the first suspect that have yet to send anything new."""
+        while self._suspects:
+            group = next(iter(self._suspects))
+            if any(sequence.suspect for sequence in (*group.running, *group.waiting)):
+                for sequence in self._running[::-1]:
+                    if not sequence.suspect:
+                        self._pause(sequence)
+                return
+            del self._suspects[group]
+
     def _overtake(self, long: Sequence) -> bool:
         """Admit the next in line beside a long prompt, if it is short and needs none of that."""
         max_rows = self._capacity.max_rows
@@ -105,15 +137,30 @@ class Scheduler:
 
     def _next_turn(self) -> Group | None:
         """Pick the request with the fewest running sequences, in rotation among equals."""
-        if self._queue and self._may_join(next(iter(self._queue))):
-            self._turns[self._queue.popitem(last=False)[0]] = None
+        if self._suspects:
+            return self._suspect_turn(next(iter(self._suspects)))
+        first = self._line.first()
+        if first is not self._newcomer:
+            if self._newcomer is not None:  # it has lost its place before it could start
+                del self._turns[self._newcomer]
+                self._newcomer = None
+            if first is not None and self._may_join(first):
+                self._newcomer, self._turns[first] = first, None
         return min(self._turns, key=lambda group: len(group.running), default=None)
+
+    def _suspect_turn(self, group: Group) -> Group | None:
+        for index, sequence in enumerate(group.waiting):
+            if sequence.suspect:
+                group.waiting.rotate(-index)
+                self._turns[group] = None
+                return group
+        return None
 
     def _may_join(self, newcomer: Group) -> bool:
         """Keep the rotation small, or its prompts would push each other out of the pool."""
-        if len(self._turns) > self._slots or any(g.cached_tokens is None for g in self._turns):
+        if len(self._turns) > self._slots:
             return False
-        unforked = [s.group for s in self._running if s.group.request.n > 1 and not s.output.length]
+        unforked = [s.group for s in self._running if s.group.request.n > 1 and not s.group.forked]
         prompts = (len(group.request.prompt) for group in (*self._turns, *unforked, newcomer))
         return sum(blocks_for(n, self._cache.block_size) for n in prompts) <= self._capacity.blocks
 
@@ -125,15 +172,17 @@ class Scheduler:
                 self._pause(richest.running[-1])
 
     def _grow(self) -> None:
-        """Find room for each running sequence's new token, at the cost of the youngest."""
+        """Find room for each running sequence's new token, at the cost of the least urgent."""
         index = 0
         while index < len(self._running):
             if self._cache.reserve(self._running[index]):
                 index += 1
             elif len(self._running) > 1:
-                youngest = self._running[-1]
-                self._pause(youngest)
-                self._release(youngest)
+                youngest_first = reversed(self._running[1:])
+                victim = max(youngest_first, key=lambda s: s.group.request.priority)
+                index = min(index, self._running.index(victim))
+                self._pause(victim)
+                self._preempt(victim)
             else:
                 self._reserve_alone(self._running[0])
 
@@ -147,8 +196,11 @@ class Scheduler:
         elif not self._cache.reserve(sequence, spare=len(self._running)):
             self._too_big = sequence
             return False
+        if group is self._newcomer:
+            self._line.start(group)
+            self._newcomer = None
         if group.cached_tokens is None:
-            group.cached_tokens = sequence.computed
+            group.cached_tokens, group.started_s = sequence.computed, time.monotonic()
         group.running.append(group.waiting.popleft())
         self._running.append(sequence)
         if group.waiting:
@@ -162,8 +214,8 @@ class Scheduler:
         victims = sorted(self._turns, key=lambda group: group is not sequence.group)
         while not self._cache.reserve(sequence):
             for other in victims.pop().waiting:
-                if other is not sequence:
-                    self._release(other)
+                if other is not sequence and other.blocks:
+                    self._preempt(other)
 
     def _pause(self, sequence: Sequence) -> None:
         """Give up a slot, but not the blocks, and be first in line."""
@@ -173,6 +225,10 @@ class Scheduler:
         group.waiting.appendleft(sequence)
         self._turns[group] = None
         self._turns.move_to_end(group, last=False)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._board.count("preemptions")
+        self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)

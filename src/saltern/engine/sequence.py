@@ -6,7 +6,7 @@ from array import array
 from collections import deque
 
 from saltern.backends.runner import Draw
-from saltern.contracts.request import Request, TokenScore
+from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.blocks import block_hash, root_hash
 from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
@@ -16,7 +16,8 @@ from saltern.engine.stops import Output
 class Group:
     """A request in the engine. It is known by identity, so equal request ids never collide.
 
-    It starts as one sequence, which forks into `n` once the prompt is computed.
+    It starts as one sequence, which forks into `n` once the prompt is computed. One that
+    is resumed in mid-answer starts with all its open choices, as if each had been preempted.
     """
 
     def __init__(self, request: Request, rules: Rules) -> None:
@@ -24,11 +25,21 @@ class Group:
         self.rules = rules
         self.root_hash = root_hash(request.cache_salt)
         self.cached_tokens: int | None = None  # known once it has been admitted
+        self.started_s = 0.0  # when that was
         self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1
-        self.reported = False  # whether its PromptReport has gone out
+        resume = request.resume
+        self.reported = resume is not None and resume.prompt_reported  # its PromptReport is out
+        self.forked = self.reported  # whether each open choice has its sequence
         self.phrases = Phrases(0)  # of the prompt; empty until a choice first guesses
         self.running: list[Sequence] = []
-        self.waiting = deque([Sequence(self, 0, array("i", request.prompt))])
+        self.waiting: deque[Sequence] = deque()
+        prompt = array("i", request.prompt)
+        for choice, sent in enumerate(resume.choices if resume and self.forked else [Delivered()]):
+            if not sent.finished:
+                sequence = Sequence(self, choice, prompt + array("i", sent.tokens))
+                sequence.output.skip(sent.tokens)
+                sequence.suspect = resume is not None and resume.suspect
+                self.waiting.append(sequence)
 
     @property
     def finished(self) -> bool:
@@ -47,7 +58,9 @@ class Sequence:
         "guesser",
         "hashes",
         "output",
+        "sent_s",
         "steady",
+        "suspect",
         "tokens",
     )
 
@@ -62,6 +75,8 @@ class Sequence:
         self.steady = False  # whether it has had a step without prompts, and so has a usual gap
         self.drafted = 0  # the last this many tokens are guesses; none are, between steps
         self.guesser: Guesser | None = None
+        self.suspect = False  # of a crash: until it sends a delta, no other request runs beside it
+        self.sent_s: float | None = None  # when it last sent tokens
 
     @property
     def streaming(self) -> bool:
@@ -72,7 +87,7 @@ class Sequence:
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. The cache may supply those before."""
         group = self.group
-        if self.output.length == 0 and group.request.sampling.prompt_logprobs is not None:
+        if not group.forked and group.request.sampling.prompt_logprobs is not None:
             return len(group.prompt_scores)
         return len(self.tokens) - 1
 
@@ -88,6 +103,7 @@ class Sequence:
         """Return another choice at the same point. The caller adds it as a holder of the blocks."""
         twin = Sequence(self.group, choice, self.tokens[:])
         twin.computed, twin.blocks, twin.hashes = self.computed, self.blocks[:], self.hashes[:]
+        twin.suspect = self.suspect
         return twin
 
     def draw(self, row: int, length: int) -> Draw:

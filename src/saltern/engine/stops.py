@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from saltern.contracts.limits import MAX_STOP_BYTES
 from saltern.contracts.request import Delta, FinishReason, Sampling, SpecDecCounters, TokenScore
 from saltern.formats.vocabulary import Vocabulary
 
@@ -70,6 +71,13 @@ class Output:
         self._held: deque[tuple[int, bytes, TokenScore | None]] = deque()
         self._held_bytes = 0
 
+    def skip(self, tokens: Sequence[int]) -> None:
+        """Start after tokens that were sent already. Those that were held back are drawn again."""
+        self.length = len(tokens)
+        if self._rules.strings is not None:
+            text = b"".join(map(self._rules.piece, tokens))
+            self._open = self._rules.strings.open_suffix(text[-MAX_STOP_BYTES:])
+
     def count_drafts(self, *, accepted: int = 0, rejected: int = 0) -> None:
         before = self.counters or SpecDecCounters()
         self.counters = SpecDecCounters(before.accepted + accepted, before.rejected + rejected)
@@ -101,7 +109,7 @@ class Output:
         return Delta(
             choice=self._choice,
             tokens=tokens,
-            text=text[: len(text) - drop_bytes],
+            text=text[: max(0, len(text) - drop_bytes)],
             scores=scores,
             finish_reason=reason,
             stop_reason=stop_reason,

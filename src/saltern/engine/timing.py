@@ -54,6 +54,9 @@ class StepCost:
     def of(self, work: Work) -> float:
         return 1 + sum(self._parts(work))
 
+    def seconds(self, work: Work) -> float:
+        return exp(self._logs[0]) * self.of(work)
+
     def draft_row(self, position: int) -> float:
         return self._light + self._bulk * self._key * position
 

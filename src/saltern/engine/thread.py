@@ -1,0 +1,163 @@
+"""An EngineHost: admits requests on its callers' threads, and steps an Engine on its own."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from saltern.contracts.client import Load
+from saltern.contracts.errors import EngineLost, InvalidRequest, Overloaded
+from saltern.contracts.host import News, Sink
+from saltern.contracts.request import Request
+from saltern.engine.core import Engine, Event
+from saltern.engine.sequence import Group
+
+logger = logging.getLogger(__name__)
+
+SHUT_DOWN = "The engine has been shut down."
+
+_IDLE_BEAT_S = 1.0
+_LONGEST_RETRY_S = 60
+
+_Address = tuple[Sink, int]
+
+
+class EngineThread:
+    def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
+        self._engine = engine
+        self._board = engine.board
+        self._max_queued = max_queued_requests
+        self._pid = os.getpid()
+        # Calls for the engine's thread. A SimpleQueue, since the garbage collector may close a
+        # generator at any moment, and its `put` is reentrant.
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # The open requests, both ways. Only the engine's thread removes any.
+        self._groups: dict[_Address, Group] = {}
+        self._addresses: dict[Group, _Address] = {}
+        self._stopped: str | None = None  # why
+        self._failed = False
+        self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
+        engine.rest(_IDLE_BEAT_S)
+        self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def why_stopped(self) -> str | None:
+        if os.getpid() != self._pid:  # threads do not survive a fork
+            return "The engine runs in the process that this one was forked from. Load it here."
+        return self._stopped
+
+    def submit(self, request: Request, sink: Sink, stream: int) -> None:
+        if reason := self.why_stopped:
+            raise EngineLost(reason)
+        group = self._engine.prepare(request)
+        with self._lock:
+            if self._stopped is not None:
+                raise EngineLost(self._stopped)
+            if (sink, stream) in self._groups:
+                raise InvalidRequest(f"Stream {stream} is open already.")
+            if not request.admitted and request.resume is None:
+                self._check_room()
+            self._groups[sink, stream] = group
+            self._addresses[group] = sink, stream
+            self._board.set_open_requests(len(self._groups))
+            self._inbox.put(partial(self._engine.add, group))
+
+    def abort(self, sink: Sink, stream: int) -> None:
+        self._inbox.put(partial(self._abort, (sink, stream)))
+
+    def load(self) -> Load:
+        return self._board.load()
+
+    def stop(self, reason: str = SHUT_DOWN) -> None:
+        """Refuse new requests, and end after the step in progress. The first reason stays."""
+        with self._lock:
+            self._stopped = self._stopped or reason
+        self._inbox.put(lambda: None)  # wakes an idle thread
+
+    def wait(self) -> bool:
+        """Block until the open requests have been failed and the runner is closed.
+
+        Return whether an exception was the cause. If so, its step's keys are still on the board.
+        """
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        return self._failed
+
+    def close(self) -> None:
+        self.stop()
+        self.wait()
+
+    def _check_room(self) -> None:
+        queued = self._board.load().queued_requests
+        if queued >= self._max_queued:
+            self._board.count("refused_requests")
+            # By then about a quarter of the queue has moved on.
+            wait_s = math.ceil(self._engine.latest_queue_time_s / 4)
+            raise Overloaded(
+                f"The server is overloaded: the queue holds {queued} requests, and "
+                f"--max-queued-requests is {self._max_queued}. Try again later.",
+                retry_after_s=min(max(wait_s, 1), _LONGEST_RETRY_S),
+            )
+
+    def _run(self) -> None:
+        try:
+            while self._stopped is None:
+                if self._engine.idle or not self._inbox.empty():
+                    self._take_call()
+                else:
+                    self._send(self._engine.step())
+        except Exception as error:
+            logger.exception("The engine has failed.")
+            self._failed = True
+            self.stop(f"The engine has failed with {type(error).__name__}; see the log.")
+        finally:
+            lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])
+            self._groups.clear()
+            self._addresses.clear()
+            self._board.set_open_requests(0)
+            self._board.set_usage(0, 0, 0)
+            for sink, news in lost.items():
+                sink(news)
+            self._engine.close()
+
+    def _take_call(self) -> None:
+        self._engine.rest(_IDLE_BEAT_S)
+        try:
+            call = self._inbox.get(timeout=_IDLE_BEAT_S)
+        except Empty:
+            return
+        call()
+
+    def _send(self, events: list[Event]) -> None:
+        mail = self._mail(events)
+        self._settle({group for group, _ in events if group.finished})
+        for sink, news in mail.items():
+            sink(news)
+
+    def _mail(self, events: list[Event]) -> dict[Sink, News]:
+        mail: defaultdict[Sink, News] = defaultdict(list)
+        for group, item in events:
+            sink, stream = self._addresses[group]
+            mail[sink].append((stream, item))
+        return mail
+
+    def _abort(self, address: _Address) -> None:
+        if (group := self._groups.get(address)) is not None:
+            self._engine.abort(group)
+            self._board.count("aborted_requests")
+            self._settle({group})
+
+    def _settle(self, ended: set[Group]) -> None:
+        """Post the load, before any caller can learn that its request has ended."""
+        with self._lock:  # or `submit` could take an ended request for a queued one
+            for group in ended:
+                del self._groups[self._addresses.pop(group)]
+            self._board.set_open_requests(len(self._groups))
+            self._engine.post_usage()
