@@ -1,9 +1,7 @@
 """saltern: a fast, exact LLM inference server."""
 
-import importlib.metadata
+import importlib
 from typing import TYPE_CHECKING
-
-__version__ = importlib.metadata.version("saltern")
 
 # Each name is imported on first use, so that `saltern --help` loads nothing heavy.
 _HOMES = {
@@ -18,6 +16,7 @@ _HOMES = {
     "Load": "saltern.contracts.client",
     "Logprob": "saltern.frontends.outputs",
     "ModelError": "saltern.contracts.errors",
+    "Overloaded": "saltern.contracts.errors",
     "PromptReport": "saltern.contracts.request",
     "Request": "saltern.contracts.request",
     "RequestOutput": "saltern.frontends.outputs",
@@ -40,6 +39,7 @@ __all__ = [
     "Load",
     "Logprob",
     "ModelError",
+    "Overloaded",
     "PromptReport",
     "Request",
     "RequestOutput",
@@ -58,6 +58,7 @@ if TYPE_CHECKING:
         InvalidOption,
         InvalidRequest,
         ModelError,
+        Overloaded,
         SalternError,
     )
     from saltern.contracts.request import (
@@ -71,9 +72,13 @@ if TYPE_CHECKING:
     from saltern.contracts.sampling import SamplingParams
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
     from saltern.launch.llm import LLM
+
+    __version__: str
 else:
 
     def __getattr__(name):
+        if name == "__version__":  # slow enough to matter to a restarting engine
+            return importlib.import_module("importlib.metadata").version("saltern")
         if name not in _HOMES:
             raise AttributeError(f"module 'saltern' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import saltern
-from saltern.contracts.options import EngineOptions, ModelOptions
+from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions
 from saltern.frontends import http
 from saltern.launch.cli import build_parser
 from tests.tiny import SMOL
@@ -36,7 +36,7 @@ def python_lines() -> Iterator[str]:
                 yield from class_lines(path, value)
             elif callable(value):
                 yield from signature_lines(path, value)
-    for option in ModelOptions.describe() + EngineOptions.describe():
+    for option in ProcessOptions.describe() + ModelOptions.describe() + EngineOptions.describe():
         yield f"saltern.LLM option {option.name} = {option.default!r}"
 
 

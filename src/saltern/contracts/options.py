@@ -3,7 +3,9 @@
 To add an option, add one field.
 """
 
+import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +18,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _T = TypeVar("_T")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
+_DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+_DAY_S = 86400
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +34,16 @@ class Count:
             return value
         what = "a whole number" if self.step == 1 else f"a multiple of {self.step}"
         raise ValueError(f"must be {what} from {self.least} to {self.most}, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Seconds:
+    least: float = 0.1
+
+    def check(self, value: object) -> float:
+        if (type(value) is int or type(value) is float) and self.least <= value <= _DAY_S:
+            return float(value)
+        raise ValueError(f"must be from {self.least:g} to {_DAY_S} seconds, got {value!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +106,24 @@ class Switch:
         raise ValueError(f"must be True or False, got {value!r}")
 
 
-Kind = Count | Size | Text | Secret | OneOf | Switch
+@dataclass(frozen=True, slots=True)
+class Origins:
+    """Web origins, as a browser spells them. One item may list several, in JSON or by commas."""
+
+    def check(self, value: object) -> tuple[str, ...]:
+        if isinstance(value, list | tuple):
+            return tuple(dict.fromkeys(origin for item in value for origin in self.check(item)))
+        if isinstance(value, str):
+            if value.startswith("["):
+                with contextlib.suppress(json.JSONDecodeError):
+                    return self.check(json.loads(value))
+            origins = tuple(part.strip().lower().removesuffix("/") for part in value.split(","))
+            if all(map(_ORIGIN.fullmatch, origins)):
+                return tuple(_DEFAULT_PORT.sub(r"\1\2", origin) for origin in origins)
+        raise ValueError(f"must be * or origins such as https://example.com, got {value!r}")
+
+
+Kind = Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +188,42 @@ class ServerOptions(Options):
     port: int = _option(
         8000, Count(0, 65535), "Network", "the port to listen on; 0 takes any free one"
     )
+    ssl_certfile: str | None = _option(
+        None, Text(), "Network", "serve HTTPS with this PEM certificate chain (default: plain HTTP)"
+    )
+    ssl_keyfile: str | None = _option(
+        None, Text(), "Network", "its private key (default: the one in the certificate's file)"
+    )
+    allowed_origins: tuple[str, ...] | None = _option(
+        None, Origins(), "Network", "web origins that may call the API, or * (default: none)"
+    )
     api_key: str | None = _option(
         None, Secret(), "Access", "the key that clients must send (default: none is needed)"
     )
     admin_key: str | None = _option(
         None, Secret(), "Access", "the key for operator routes, such as /server_info"
+    )
+    client_timeout: float = _option(
+        30.0, Seconds(), "Deadlines", "how long a client may stall, in sending or in reading"
+    )
+    shutdown_timeout: float = _option(
+        20.0, Seconds(0), "Deadlines", "how long open requests may run on after SIGTERM or Ctrl-C"
+    )
+    log_format: str = _option(
+        "text", OneOf(("text", "json")), "Logs", "json gives an object a line"
+    )
+    log_level: str = _option(
+        "info", OneOf(("debug", "info", "warning", "error")), "Logs", "the least that is logged"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions(Options):
+    frontends: int = _option(
+        1, Count(1, 64), "Network", "HTTP processes, which share the port and the engine"
+    )
+    hang_timeout: float = _option(
+        5.0, Seconds(), "Deadlines", "how long the engine may be stuck before it is restarted"
     )
 
 
@@ -215,6 +278,9 @@ class EngineOptions(Options):
     max_num_seqs: int = _option(64, Count(), "Capacity", "the most sequences that run at once")
     max_num_batched_tokens: int = _option(
         256, Count(), "Capacity", "the most tokens computed in one step"
+    )
+    max_queued_requests: int = _option(
+        1024, Count(), "Capacity", "the most requests that wait; more are refused with 429"
     )
     kv_cache_size: int | None = _option(
         None, Size(), "Capacity", "KV cache size, such as 512MiB (default: fitted to memory)"

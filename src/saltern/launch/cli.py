@@ -16,6 +16,9 @@ from saltern.contracts.options import (
     ModelOptions,
     OneOf,
     Option,
+    Origins,
+    ProcessOptions,
+    Seconds,
     Secret,
     ServerOptions,
     Size,
@@ -56,9 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     serve = add_command("serve", "Serve a model over an OpenAI-style HTTP API.")
     _add_model(serve)
-    _add_options(
-        serve, ServerOptions.describe() + ModelOptions.describe() + EngineOptions.describe()
-    )
+    sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
+    _add_options(serve, [option for each in sets for option in each.describe()])
 
     bench = add_command("bench", "Time an OpenAI-style server on the standard workloads.")
     _add_bench_arguments(bench)
@@ -77,6 +79,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
         return serve(
             arguments["model"],
             ServerOptions.pick(arguments),
+            ProcessOptions.pick(arguments),
             ModelOptions.pick(arguments),
             EngineOptions.pick(arguments),
         )
@@ -117,6 +120,10 @@ def _syntax(option: Option) -> dict[str, Any]:
     match option.kind:
         case Count():
             return {"type": int, "metavar": "N"}
+        case Seconds():
+            return {"type": float, "metavar": "SECONDS"}
+        case Origins():
+            return {"nargs": "+", "action": "extend", "metavar": "ORIGIN"}
         case Size():
             return {"metavar": "SIZE"}
         case Text():

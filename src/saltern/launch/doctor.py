@@ -9,8 +9,9 @@ from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
+from saltern.launch.preparing import find_supported, quantization_in_force
 from saltern.launch.progress import show_progress
-from saltern.launch.wiring import find_supported, plan_backend, quantization_in_force
+from saltern.launch.wiring import plan_backend
 from saltern.models.registry import build_model
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer

@@ -1,8 +1,9 @@
-"""`LLM`: a model served inside the caller's own process."""
+"""`LLM`: a model for a Python program, in its own process or in a worker."""
 
 import asyncio
 import atexit
 import os
+import threading
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -10,17 +11,32 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from saltern.contracts.client import EngineClient
+from saltern.contracts.client import EngineClient, Health
 from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
-from saltern.contracts.options import DEFAULT_MODEL, EngineOptions, ModelOptions, ServerOptions
+from saltern.contracts.options import (
+    DEFAULT_MODEL,
+    EngineOptions,
+    ModelOptions,
+    ProcessOptions,
+    ServerOptions,
+)
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
+from saltern.frontends.batch import Batch
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
-from saltern.launch.blocking import run_all
+from saltern.launch.blocking import run_blocking
+from saltern.launch.child import SHUT_DOWN
+from saltern.launch.hosting import (
+    Hosted,
+    attach_info,
+    in_a_worker,
+    in_anothers_worker,
+    in_this_process,
+)
 from saltern.launch.progress import show_progress
 from saltern.launch.snapshots import snapshots
-from saltern.launch.wiring import load_model
+from saltern.launch.supervisor import Plan
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,15 +46,27 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """Loads a hub id, a folder or a GGUF file, and generates from it. Any thread may call it.
 
-    The keywords are the model, compute and capacity options of `saltern serve`.
+    The keywords are the options of `saltern serve`, but for those that need a port.
+    `attach_to` shares another process's engine, given its `multi_frontend_attach_info()`.
     """
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        _check_names(options)
-        self._loaded = load_model(
-            os.fspath(model), ModelOptions.pick(options), EngineOptions.pick(options), show_progress
-        )
-        self._shut_down = False
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        engine_in_worker_process: bool | None = None,
+        attach_to: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        if attach_to is None:
+            self._hosted = _host(os.fspath(model), engine_in_worker_process, options)
+        elif options or model != DEFAULT_MODEL or engine_in_worker_process is not None:
+            raise InvalidOption("attach_to takes no model and no options: its engine has them.")
+        else:
+            self._hosted = in_anothers_worker(attach_to)
+        self._lock = threading.RLock()
+        self._fatal_error: BaseException | None = None
+        self._shutdown_started = False
         # Not when this object is collected: its engine may live on in a ServerContext.
         atexit.register(self.shutdown)
 
@@ -50,26 +78,78 @@ class LLM:
 
     @property
     def engine(self) -> EngineClient:
-        return self._loaded.engine
+        return self.served.engine
 
     @property
     def served(self) -> ServedModel:
         """What a `ServerContext` takes, to serve this model over HTTP."""
-        return self._loaded.served
+        return self._hosted.served
 
     @property
     def hf_model_dir(self) -> Path:
-        return self._loaded.checkpoint.folder
+        return self._hosted.checkpoint.folder
 
     @property
     def hf_model_config(self) -> Mapping[str, Any]:
         """The contents of config.json, or a GGUF file's metadata in the same terms."""
-        return self._loaded.checkpoint.config
+        return self._hosted.checkpoint.config
 
     @property
     def encode_limits(self) -> None:
         """The limits of an encoder. A model that generates has none."""
         return None
+
+    @property
+    def engine_in_worker_process(self) -> bool:
+        return self._hosted.directory is not None
+
+    @property
+    def multi_frontend_ipc_dir(self) -> str | None:
+        """The private directory of the engine's worker, while there is one."""
+        directory = self._hosted.directory
+        if directory is None or self._shutdown_started or self.fatal_error is not None:
+            return None
+        return str(directory.path)
+
+    @property
+    def shutdown_started(self) -> bool:
+        return self._shutdown_started
+
+    @property
+    def fatal_error(self) -> BaseException | None:
+        """The first error that stopped the engine for good, if one has."""
+        with self._lock:
+            facts = self.served.monitor.processes()
+            if self._fatal_error is None and not self._shutdown_started and facts.phase == "fatal":
+                self._fatal_error = EngineError(facts.detail)
+            return self._fatal_error
+
+    def record_fatal_error(self, error: BaseException) -> None:
+        """Stop the engine, failing open and later calls. Only the first error is kept."""
+        with self._lock:
+            if self.fatal_error is not None:
+                return
+            self._fatal_error = error
+        self._hosted.stop(_why_stopped(error))
+
+    def multi_frontend_attach_info(self) -> dict[str, str]:
+        """For `LLM(attach_to=...)` in another process of this user. It can be sent as JSON."""
+        if self._hosted.directory is None:
+            raise InvalidOption(
+                "There is nothing to attach to: this engine has no worker process. "
+                "Start it with LLM(..., engine_in_worker_process=True)."
+            )
+        if self.multi_frontend_ipc_dir is None:
+            raise InvalidOption("There is nothing to attach to: the engine has stopped.")
+        return attach_info(self._hosted.directory)
+
+    def health(self) -> Health:
+        """What /health answers. It never waits for the engine."""
+        return run_blocking(self.served.health())
+
+    def health_generate(self) -> Health:
+        """What /health_generate answers, after running a token."""
+        return run_blocking(self.served.health(generate=True))
 
     def generate(
         self,
@@ -86,7 +166,7 @@ class LLM:
             self._completion_job(prompt, each, cache_salt, stream=False)
             for prompt, each in zip(batch, _spread(params, len(batch)), strict=True)
         ]
-        return run_all(self.served.complete, jobs)
+        return self._complete(jobs)
 
     def chat(
         self,
@@ -115,7 +195,7 @@ class LLM:
                 prompt, each, request_id=_new_id(), cache_salt=cache_salt, prompt_param="messages"
             )
             jobs.append(job)
-        return run_all(self.served.complete, jobs)
+        return self._complete(jobs)
 
     async def generate_async(
         self, prompt: Prompt, params: SamplingParams | None = None, *, cache_salt: str | None = None
@@ -133,13 +213,21 @@ class LLM:
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Open and later calls raise `EngineError`."""
-        self._shut_down = True
-        self._loaded.engine.close()
+        with self._lock:
+            error = self.fatal_error
+            self._shutdown_started = True
+        self._hosted.stop(_why_stopped(error))
+        self._hosted.wait()
         atexit.unregister(self.shutdown)
 
     def _check_open(self) -> None:
-        if self._shut_down:
-            raise EngineError("This LLM has been shut down.")
+        error = self.fatal_error
+        if error is not None or self._shutdown_started:
+            raise EngineError(_why_stopped(error)) from error
+
+    def _complete(self, jobs: Sequence[Job]) -> list[RequestOutput]:
+        """A call that blocks waits its turn, however long the queue is."""
+        return run_blocking(Batch(self.served, jobs, admitted=True).complete())
 
     def _completion_job(
         self, prompt: Prompt, params: SamplingParams, cache_salt: str | None, *, stream: bool
@@ -154,19 +242,52 @@ class LLM:
         )
 
 
+def _host(model: str, worker: object, options: Mapping[str, Any]) -> Hosted:
+    _check_names(options)
+    plan = Plan(
+        model=model,
+        model_options=ModelOptions.pick(options),
+        engine_options=EngineOptions.pick(options),
+        process_options=ProcessOptions.pick(options),
+        progress=show_progress,
+    )
+    if _wants_worker(worker, plan.process_options.frontends):
+        return in_a_worker(plan)
+    return in_this_process(plan)
+
+
 def _check_names(options: Mapping[str, object]) -> None:
     # Accepting a key that guards nothing would be worse than refusing it.
     if network := [each.name for each in ServerOptions.describe() if each.name in options]:
         raise InvalidOption(
-            f"LLM opens no socket, so {', '.join(network)} would do nothing. Use `saltern serve`, "
+            f"LLM serves no HTTP, so {', '.join(network)} would do nothing. Use `saltern serve`, "
             "or run saltern.frontends.http.create_app(ServerContext(model=llm.served, "
             "api_key=..., admin_key=...)) in your own web server."
         )
-    known = [each.name for each in ModelOptions.describe() + EngineOptions.describe()]
+    sets = (ProcessOptions, ModelOptions, EngineOptions)
+    known = [option.name for each in sets for option in each.describe()]
     if unknown := sorted(options.keys() - known):
         raise InvalidOption(
             f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
         )
+
+
+def _wants_worker(asked: object, frontends: int) -> bool:
+    if asked is None:
+        return frontends > 1
+    if not isinstance(asked, bool):
+        raise InvalidOption(f"engine_in_worker_process must be True or False, got {asked!r}")
+    if frontends > 1 and not asked:
+        raise InvalidOption(f"frontends={frontends} needs engine_in_worker_process=True.")
+    return asked
+
+
+def _why_stopped(error: BaseException | None) -> str:
+    if error is None:
+        return SHUT_DOWN
+    if isinstance(error, EngineError):
+        return str(error)
+    return f"The engine was stopped by a fatal error: {type(error).__name__}: {error}"
 
 
 def _new_id() -> str:

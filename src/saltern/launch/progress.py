@@ -1,17 +1,26 @@
 """Shows slow start-up work on standard error: a bar on a terminal, plain lines elsewhere."""
 
+import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from saltern.contracts.options import format_size
 from saltern.contracts.progress import Advance
 
+logger = logging.getLogger(__name__)
+
 _LINES_PER_TASK = 4
 
 
 def show_progress(label: str, total_bytes: int) -> AbstractContextManager[Advance]:
-    return _bar(label, total_bytes) if sys.stderr.isatty() else _lines(label, total_bytes)
+    if sys.stderr is not None and sys.stderr.isatty():
+        return _bar(label, total_bytes)
+    return _lines(label, total_bytes, lambda line: print(line, file=sys.stderr, flush=True))
+
+
+def log_progress(label: str, total_bytes: int) -> AbstractContextManager[Advance]:
+    return _lines(label, total_bytes, logger.info)
 
 
 @contextmanager
@@ -32,7 +41,7 @@ def _bar(label: str, total_bytes: int) -> Iterator[Advance]:
 
 
 @contextmanager
-def _lines(label: str, total_bytes: int) -> Iterator[Advance]:
+def _lines(label: str, total_bytes: int, show: Callable[[str], None]) -> Iterator[Advance]:
     so_far_bytes = 0
     lines = 0
 
@@ -42,7 +51,7 @@ def _lines(label: str, total_bytes: int) -> Iterator[Advance]:
         due = min(so_far_bytes * _LINES_PER_TASK // max(total_bytes, 1), _LINES_PER_TASK)
         if due > lines:
             lines = due
-            print(f"{label}: {100 * lines // _LINES_PER_TASK}%", file=sys.stderr, flush=True)
+            show(f"{label}: {100 * lines // _LINES_PER_TASK}%")
 
-    print(f"{label} ({format_size(total_bytes)})", file=sys.stderr, flush=True)
+    show(f"{label} ({format_size(total_bytes)})")
     yield advance

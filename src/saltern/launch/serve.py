@@ -1,116 +1,107 @@
-"""`saltern serve`: claim the port, load the model, and answer until told to stop."""
+"""`saltern serve`: the launcher. It claims the port and supervises, and imports nothing heavy."""
 
-import asyncio
-import gc
+import dataclasses
+import logging
 import os
 import signal
-import socket
-import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
-
-import uvicorn
+from contextlib import suppress
+from types import FrameType
 
 from saltern import __version__
-from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions, ModelOptions, ServerOptions, format_size
-from saltern.frontends.http import ServerContext, create_app
-from saltern.frontends.served import ServedModel
-from saltern.launch.progress import show_progress
-from saltern.launch.wiring import LoadedModel, load_model
+from saltern.contracts.client import EngineInfo
+from saltern.contracts.errors import SalternError
+from saltern.contracts.options import (
+    EngineOptions,
+    ModelOptions,
+    ProcessOptions,
+    ServerOptions,
+    format_size,
+)
+from saltern.launch.directory import Directory
+from saltern.launch.logs import log_to_stderr
+from saltern.launch.manifest import Manifest, read_facts
+from saltern.launch.network import listen, raise_open_file_limit, tls_context, url_of
+from saltern.launch.progress import log_progress, show_progress
+from saltern.launch.supervisor import Plan, Supervisor
 
-_BACKLOG = 2048
-_FINISH_S = 3  # after a signal, open requests have this long before they get an error
-_HANG_UP_S = 5  # and clients that are still connected after this long are cut off
+logger = logging.getLogger(__name__)
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
-    name: str, options: ServerOptions, model_options: ModelOptions, engine_options: EngineOptions
+    name: str,
+    options: ServerOptions,
+    process_options: ProcessOptions,
+    model_options: ModelOptions,
+    engine_options: EngineOptions,
 ) -> int:
-    for number in _STOP_SIGNALS:
+    for number in _STOP_SIGNALS:  # a container's first process never gets a signal it leaves alone
         signal.signal(number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), _listen(options) as listener:
-        loaded = load_model(name, model_options, engine_options, show_progress)
-        with closing(loaded.engine):
-            address, port = listener.getsockname()[:2]
-            given = options.public() | model_options.public() | engine_options.public()
-            context = ServerContext(
-                model=loaded.served,
-                api_key=options.api_key,
-                admin_key=options.admin_key,
-                host=address,
-                options={"model": name} | given | {"port": port} | _resolved(loaded.served),
+    _occupy_standard_descriptors()
+    log_to_stderr(options.log_format, options.log_level)
+    raise_open_file_limit()
+    as_text = options.log_format == "text"
+    try:
+        with suppress(KeyboardInterrupt), listen(options) as listener:
+            tls_context(options)
+            shown: dict[str, object] = {"model": name}
+            for each in (options, process_options, model_options, engine_options):
+                shown |= each.public()
+            shown["port"] = listener.getsockname()[1]
+            plan = Plan(
+                model=name,
+                model_options=model_options,
+                engine_options=engine_options,
+                process_options=process_options,
+                progress=show_progress if as_text and os.isatty(2) else log_progress,
+                listener=listener,
+                frontend_settings={"server_options": dataclasses.asdict(options), "shown": shown},
             )
-            server = _Server(context, stop_engine=loaded.engine.close)
-            # uvicorn raises a signal again once it has stopped. These handlers absorb that.
-            for number in _STOP_SIGNALS:
-                signal.signal(number, server.handle_exit)
-            gc.freeze()  # what exists now lives for good: spare the collector from walking it
-            print(_start_line(loaded, address, port), file=sys.stderr, flush=True)
-            server.run([listener])
+            _supervise(plan, url_of(listener, options), options.shutdown_timeout)
+    except SalternError as error:
+        if as_text:
+            logging.shutdown()  # the reason is the last line
+            raise
+        logger.error("%s", error)
+        return 1
     return 0
 
 
-class _Server(uvicorn.Server):
-    """Stops the engine before hanging up, so that an open stream ends with an error event."""
+def _supervise(plan: Plan, url: str, timeout_s: float) -> None:
+    supervisor = Supervisor(plan)
+    signalled = False
 
-    def __init__(self, context: ServerContext, *, stop_engine: Callable[[], None]) -> None:
-        super().__init__(
-            uvicorn.Config(
-                create_app(context),
-                loop="uvloop",
-                http="httptools",
-                ws="none",
-                backlog=_BACKLOG,
-                log_config=None,
-                access_log=False,
-                timeout_graceful_shutdown=_HANG_UP_S,
-            )
-        )
-        self._stop_engine = stop_engine
+    def drain(number: int, frame: FrameType | None) -> None:
+        nonlocal signalled
+        # Only Ctrl-C hurries, since `timeout` and others send SIGTERM twice at once.
+        supervisor.drain(0 if signalled and number == signal.SIGINT else timeout_s)
+        signalled = True
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_FINISH_S, self._stop_engine)
-        await super().shutdown(sockets)
-
-
-def _listen(options: ServerOptions) -> socket.socket:
-    """A client that connects while the model loads waits in this socket's backlog."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, drain)
     try:
-        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise InvalidOption(f"--host {options.host} cannot be resolved: {error}") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    try:
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise InvalidOption(
-            f"cannot listen on {options.host} port {options.port}: "
-            f"{os.strerror(error.errno or 0)}. Choose another --port or --host."
-        ) from None
+        supervisor.run(lambda: _announce(supervisor.directory, url))
+    finally:
+        for number in _STOP_SIGNALS:  # Python restores the defaults as it exits
+            signal.signal(number, signal.SIG_IGN)
 
 
-def _resolved(model: ServedModel) -> dict[str, object]:
-    """The values in force of the options whose defaults depend on the model or the machine."""
-    info = model.info
-    return {
-        "served_model_name": model.name,
-        "threads": info.threads,
-        "max_model_len": info.max_model_len,
-        "max_num_seqs": info.max_num_seqs,
-        "max_num_batched_tokens": info.max_num_batched_tokens,
-        "kv_cache_size": info.kv_cache_bytes,
-    }
+def _occupy_standard_descriptors() -> None:
+    """If one were closed, the next socket would take its number and be written to."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
-def _start_line(loaded: LoadedModel, address: str, port: int) -> str:
-    model, info = loaded.served, loaded.served.info
-    quantization = f"quantization {loaded.quantization}, " if loaded.quantization else ""
-    host = f"[{address}]" if ":" in address else address
-    return (
-        f"saltern {__version__} serves {model.name} at http://{host}:{port} "
+def _announce(directory: Directory, url: str) -> None:
+    model = read_facts(directory.manifest, Manifest)
+    info = read_facts(directory.engine_info, EngineInfo)
+    quantization = f"quantization {model.quantization}, " if model.quantization else ""
+    logger.info(
+        f"saltern {__version__} serves {model.name} at {url} "
         f"(CPU tier {info.cpu_tier}, threads {info.threads}, context {info.max_model_len}, "
         f"{quantization}memory: weights {format_size(info.weight_bytes)} "
-        f"+ KV cache up to {format_size(info.kv_cache_bytes)})"
+        f"+ KV cache up to {format_size(info.kv_cache_bytes)})",
+        extra={"fields": {"url": url}},
     )

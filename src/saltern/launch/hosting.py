@@ -1,0 +1,117 @@
+"""The places where an `LLM`'s engine can be: this process, a worker of its own, or another's."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from saltern import __version__
+from saltern.contracts.errors import EngineError, InvalidOption
+from saltern.engine.local import LocalEngine
+from saltern.formats.checkpoint import Checkpoint, open_checkpoint
+from saltern.frontends.served import ServedModel
+from saltern.launch.directory import Directory
+from saltern.launch.joining import Attachment, serve_model
+from saltern.launch.preparing import prepare_model
+from saltern.launch.supervisor import Plan, Supervisor
+from saltern.launch.wiring import load_engine
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hosted:
+    served: ServedModel
+    checkpoint: Checkpoint
+    directory: Directory | None  # a worker's
+    stop: Callable[[str], None]  # fails open and later requests with this reason, at once
+    wait: Callable[[], None]  # until what `stop` began is done
+
+
+def in_this_process(plan: Plan) -> Hosted:
+    prepared = prepare_model(plan.model, plan.model_options, plan.engine_options, plan.progress)
+    core, info = load_engine(
+        prepared.manifest,
+        prepared.checkpoint,
+        prepared.tokenizer.vocabulary,
+        plan.engine_options,
+        plan.progress,
+        hang_timeout_s=plan.process_options.hang_timeout,
+    )
+    engine = LocalEngine(core, max_queued_requests=plan.engine_options.max_queued_requests)
+    return Hosted(
+        served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine),
+        checkpoint=prepared.checkpoint,
+        directory=None,
+        stop=engine.stop,
+        wait=engine.close,
+    )
+
+
+def in_a_worker(plan: Plan) -> Hosted:
+    supervisor = Supervisor(plan)
+    started: Future[None] = Future()
+    owner = os.getpid()
+
+    def supervise() -> None:
+        try:
+            supervisor.run(lambda: started.set_result(None))
+        except Exception as error:
+            if not started.done():  # a later error is on the board
+                started.set_exception(error)
+
+    def stop(reason: str) -> None:
+        attached.stop(reason)
+        if os.getpid() == owner:  # a forked copy must leave the worker alone
+            supervisor.stop(reason)
+
+    thread = threading.Thread(target=supervise, name="saltern-supervisor", daemon=True)
+    thread.start()
+    try:
+        started.result()
+        attached = _attach(supervisor.directory)
+    except BaseException:
+        supervisor.stop()
+        thread.join()
+        raise
+    return Hosted(
+        served=attached.served,
+        checkpoint=attached.checkpoint,
+        directory=attached.directory,
+        stop=stop,
+        wait=thread.join,
+    )
+
+
+def attach_info(directory: Directory) -> dict[str, str]:
+    return {"ipc_dir": str(directory.path), "version": __version__}
+
+
+def in_anothers_worker(info: Mapping[str, str]) -> Hosted:
+    if not (isinstance(info, Mapping) and isinstance(info.get("ipc_dir"), str)):
+        raise InvalidOption("attach_to must be what multi_frontend_attach_info() returned.")
+    if info.get("version") != __version__:
+        raise InvalidOption(
+            f"That engine is of saltern {info.get('version')}, and this is {__version__}."
+        )
+    directory = Directory(Path(info["ipc_dir"]))
+    try:
+        # Once it is gone, anybody could make another of that name and be sent our prompts.
+        if directory.path.lstat().st_uid != os.geteuid():
+            raise InvalidOption(f"{directory.path} belongs to another user.")
+        return _attach(directory)
+    except OSError as error:
+        raise EngineError(
+            f"Cannot attach to {directory.path}: {error.strerror}. Its engine may have stopped."
+        ) from None
+
+
+def _attach(directory: Directory) -> Hosted:
+    attachment = Attachment(directory)
+    return Hosted(
+        served=attachment.served(),
+        checkpoint=open_checkpoint(Path(attachment.manifest.source)),
+        directory=directory,
+        stop=attachment.engine.close,
+        wait=lambda: None,
+    )

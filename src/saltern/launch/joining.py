@@ -1,0 +1,61 @@
+"""Puts a tokenizer and a template in front of an engine, which may be in another process."""
+
+import logging
+from pathlib import Path
+
+from saltern.contracts.board import Board
+from saltern.contracts.client import EngineClient, EngineInfo
+from saltern.contracts.monitor import EngineMonitor
+from saltern.contracts.sampling import model_defaults
+from saltern.frontends.served import ServedModel
+from saltern.launch.directory import Directory
+from saltern.launch.manifest import Manifest, read_facts
+from saltern.text.chat import ChatTemplate
+from saltern.text.tokenizer import Tokenizer
+from saltern.transport.resuming import ResumingEngine
+
+
+def serve_model(
+    manifest: Manifest,
+    tokenizer: Tokenizer,
+    info: EngineInfo,
+    engine: EngineClient,
+    monitor: EngineMonitor,
+) -> ServedModel:
+    template = manifest.chat_template
+    return ServedModel(
+        name=manifest.name,
+        engine=engine,
+        monitor=monitor,
+        info=info,
+        tokenizer=tokenizer,
+        chat_template=None if template is None else ChatTemplate(template, tokenizer),
+        defaults=model_defaults(manifest.generation_config),
+    )
+
+
+class Attachment:
+    """A frontend's hold on an engine worker. Make it once the model has been prepared."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self.manifest = read_facts(directory.manifest, Manifest)
+        self._tokenizer = _load_quietly(self.manifest)
+        self.board = Board(directory.board)
+        self.engine = ResumingEngine(directory.socket, self.board)
+
+    def served(self) -> ServedModel:
+        """Call this once the first engine has loaded."""
+        info = read_facts(self._directory.engine_info, EngineInfo)
+        return serve_model(self.manifest, self._tokenizer, info, self.engine, self.board)
+
+
+def _load_quietly(manifest: Manifest) -> Tokenizer:
+    """Its warnings were given when the model was prepared."""
+    text_logger = logging.getLogger("saltern.text")
+    level = text_logger.level
+    text_logger.setLevel(logging.ERROR)
+    try:
+        return Tokenizer(Path(manifest.source), vocab_size=manifest.vocab_size)
+    finally:
+        text_logger.setLevel(level)

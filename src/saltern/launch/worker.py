@@ -1,0 +1,59 @@
+"""The engine's process."""
+
+import dataclasses
+import gc
+import socket
+from pathlib import Path
+
+import msgspec
+
+from saltern.contracts.board import Board
+from saltern.contracts.client import EngineInfo
+from saltern.contracts.errors import ModelError
+from saltern.contracts.options import EngineOptions
+from saltern.engine.thread import EngineThread
+from saltern.formats.checkpoint import open_checkpoint
+from saltern.formats.vocabulary import Vocabulary
+from saltern.launch.directory import Directory
+from saltern.launch.manifest import Manifest, read_facts, write_facts
+from saltern.launch.parent import Parent, unwinding_on_sigterm
+from saltern.launch.wiring import load_engine
+from saltern.transport.server import EngineServer
+
+
+def main(parent: Parent) -> int:
+    settings = parent.settings
+    directory = Directory(Path(settings["directory"]))
+    options = EngineOptions(**settings["engine_options"])
+    with unwinding_on_sigterm(), parent.reporting_errors():
+        manifest = read_facts(directory.manifest, Manifest)
+        engine, info = load_engine(
+            manifest,
+            open_checkpoint(Path(manifest.source)),
+            msgspec.msgpack.decode(directory.vocabulary.read_bytes(), type=Vocabulary),
+            options,
+            parent.progress,
+            hang_timeout_s=settings["hang_timeout_s"],
+            board=Board(directory.board),
+        )
+        if directory.engine_info.exists():
+            _check_unchanged(read_facts(directory.engine_info, EngineInfo), info, manifest)
+        else:
+            write_facts(directory.engine_info, info)
+    gc.freeze()  # what exists now lives for good: spare the collector from walking it
+    thread = EngineThread(engine, max_queued_requests=options.max_queued_requests)
+    EngineServer(thread, info, socket.socket(fileno=settings["listener"]))
+    parent.send(ready=True)
+    thread.wait()
+    return 1  # only a failure ends that thread
+
+
+def _check_unchanged(first: EngineInfo, info: EngineInfo, manifest: Manifest) -> None:
+    """Open requests must continue with the same bits, and were checked against the same limits."""
+    before, now = dataclasses.asdict(first), dataclasses.asdict(info)
+    for name in ("fingerprint", "vocab_size", "max_model_len"):
+        if before[name] != now[name]:
+            raise ModelError(
+                f"{manifest.source} no longer loads as it did: "
+                f"its {name} was {before[name]}, and is now {now[name]}."
+            )
