@@ -39,13 +39,14 @@ def measure_memory(model: str) -> str:
     with running(_serve(model)) as server:
         time_workload(Target(url=server.url), WORKLOADS["batch"])
         info, load = server.ask("/server_info"), server.ask("/load")
-        peak = server.peak_mib()
+        peak, processes = server.peak_mib(), len(server.pids())
     weights = info["weight_bytes"] / _MIB
     blocks = load["used_kv_blocks"] + load["cached_kv_blocks"]
     kv = info["kv_cache_bytes"] * blocks / load["total_kv_blocks"] / _MIB
     return (
-        f"Peak resident memory after the batch workload: {peak:.0f} MiB = "
-        f"{weights:.0f} of weights + {kv:.0f} of KV blocks + {peak - weights - kv:.0f} more"
+        f"Peak resident memory of {processes} processes after the batch workload: "
+        f"{peak:.0f} MiB = {weights:.0f} of weights + {kv:.0f} of KV blocks "
+        f"+ {peak - weights - kv:.0f} more"
     )
 
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPResponse
 from pathlib import Path
@@ -18,7 +18,7 @@ from saltern.launch.timing import BenchError
 
 _HOST = "127.0.0.1"
 _START_S = 900  # a first start may download and pack a model
-_STOP_S = 15
+_STOP_S = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +39,27 @@ class Server:
         with self.open(path, body) as response:
             return json.loads(response.read() or "null")
 
+    def pids(self) -> list[int]:
+        """The server's first process and all its descendants."""
+        parents = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):  # it has just exited
+                parents[int(path.parent.name)] = int(
+                    path.read_bytes().rpartition(b")")[2].split()[1]
+                )
+        family = [self.pid]
+        for pid in family:
+            family.extend(child for child, parent in parents.items() if parent == pid)
+        return family
+
     def peak_mib(self) -> float:
-        """The most memory that has been resident."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) / 1024
+        """The sum of each process's peak resident memory. Shared pages count once in each."""
+        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in self.pids())
+        return sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", statuses))) / 1024
 
     def reset_peak(self) -> None:
-        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+        for pid in self.pids():
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 @contextmanager
