@@ -1,5 +1,6 @@
 import pytest
 
+from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.served import ServedModel
@@ -30,6 +31,7 @@ def served(smol) -> ServedModel:
     return ServedModel(
         name="smol",
         engine=ReplayEngine([]),
+        monitor=Board(),
         info=info,
         tokenizer=tokenizer,
         chat_template=load_chat_template(smol, tokenizer, None),

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 
-from saltern.contracts.request import Delta, Request
+from saltern.contracts.request import ACCEPTED, Delta, Request
 
 
 class ReplayEngine:
@@ -13,6 +13,7 @@ class ReplayEngine:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         self.running += 1
         try:
+            yield ACCEPTED
             for delta in self.deltas:
                 yield delta
         finally:

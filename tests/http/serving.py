@@ -12,9 +12,10 @@ from typing import Any
 import httpx
 import openai
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from saltern.frontends.http import ServerContext, create_app
+from saltern.frontends.http.protocol import guarded_protocol
 from saltern.frontends.served import ServedModel
 
 CHAT = "/v1/chat/completions"
@@ -64,8 +65,13 @@ class Server:
 
 
 @contextmanager
-def run_app(app: FastAPI) -> Iterator[Server]:
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+def run_app(app: ASGIApp, client_timeout_s: float = 30.0) -> Iterator[Server]:
+    protocol = guarded_protocol(client_timeout_s)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app, http=protocol, log_config=None, access_log=False, ws="none", lifespan="off"
+        )
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
@@ -90,7 +96,8 @@ def run_app(app: FastAPI) -> Iterator[Server]:
 
 @contextmanager
 def serve(model: ServedModel, **settings: Any) -> Iterator[Server]:
-    with run_app(create_app(ServerContext(model=model, **settings))) as server:
+    context = ServerContext(model=model, **settings)
+    with run_app(create_app(context), context.client_timeout_s) as server:
         yield server
 
 
@@ -111,6 +118,7 @@ def strict_json(data: bytes) -> Any:
 def parse_events(data: bytes) -> list[dict[str, Any]]:
     *events, done, rest = data.split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
+    events = [event for event in events if event != b": keep-alive"]
     assert all(event.startswith(b"data: ") for event in events)
     return [strict_json(event.removeprefix(b"data: ")) for event in events]
 

@@ -4,7 +4,9 @@ import pytest
 
 from saltern.contracts.errors import InvalidOption
 from saltern.frontends.http import ServerContext
-from tests.http.serving import CHAT, NAME, refusal, serve
+from tests.http.serving import CHAT, HELLO, NAME, refusal, serve
+
+ALLOW = "access-control-allow-origin"
 
 
 @pytest.fixture(scope="module")
@@ -103,3 +105,53 @@ def test_keys_are_never_empty_or_printed(tiny_served):
     with pytest.raises(InvalidOption, match="api_key"):
         ServerContext(model=tiny_served, api_key="")
     assert "hush-1" not in repr(ServerContext(model=tiny_served, admin_key="hush-1"))
+
+
+def ask_leave(server, path, origin):
+    headers = {
+        "Origin": origin,
+        "Access-Control-Request-Method": "POST" if path == CHAT else "GET",
+        "Access-Control-Request-Headers": "authorization,content-type,x-stainless-os",
+    }
+    return server.http.options(path, headers=headers)
+
+
+def test_no_origin_is_allowed_by_default(server):
+    assert ALLOW not in ask_leave(server, CHAT, "https://app.test").headers
+    assert ALLOW not in server.http.get("/health", headers={"Origin": "https://app.test"}).headers
+
+
+def test_an_allowed_origin_may_read_replies_and_errors(tiny_served):
+    with serve(tiny_served, api_key="user", allowed_origins=["https://App.test/"]) as server:
+        leave = ask_leave(server, CHAT, "https://app.test")  # a browser sends no key with this
+        assert (leave.status_code, leave.headers[ALLOW]) == (200, "https://app.test")
+        assert "authorization" in leave.headers["access-control-allow-headers"]
+        assert ALLOW not in ask_leave(server, CHAT, "https://app.test.example").headers
+
+        server.http.headers["Origin"] = "https://app.test"
+        refused = server.post(CHAT, messages=HELLO)
+        server.http.headers["x-api-key"] = "user"
+        answered = server.post(CHAT, messages=HELLO, max_tokens=1, stream=True)
+    for response, status in ((refused, 401), (answered, 200)):
+        assert (response.status_code, response.headers[ALLOW]) == (status, "https://app.test")
+        assert response.headers["access-control-expose-headers"] == "Retry-After, X-Request-Id"
+
+
+@pytest.mark.parametrize("origins", [["*"], ["https://app.test"]])
+@pytest.mark.parametrize(("admin_key", "status"), [(None, 403), ("admin", 200)])
+def test_operator_routes_are_closed_to_allowed_origins(tiny_served, origins, admin_key, status):
+    headers = {"Origin": "https://app.test", **bearer("admin")}
+    with serve(tiny_served, admin_key=admin_key, allowed_origins=origins) as server:
+        assert ALLOW in server.http.get("/v1/models", headers=headers).headers
+        for path in ("/server_info", "/server%5Finfo"):
+            assert ALLOW not in ask_leave(server, path, "https://app.test").headers
+            response = server.http.get(path, headers=headers)
+            assert (response.status_code, ALLOW in response.headers) == (status, False)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"allowed_origins": ["app.test"]}, {"client_timeout_s": 0}, {"keep_alive_s": -1}]
+)
+def test_a_bad_setting_is_named(tiny_served, setting):
+    with pytest.raises(InvalidOption, match=next(iter(setting))):
+        ServerContext(model=tiny_served, **setting)

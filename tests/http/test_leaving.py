@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from saltern import LLM
+from saltern.contracts.request import ACCEPTED
 from tests.http.serving import (
     CHAT,
     COMPLETIONS,
@@ -39,7 +40,8 @@ class Watched:
         self.most_open = max(self.most_open, self.open)
         async with aclosing(self.engine.generate(request)) as deltas:
             async for delta in deltas:
-                self.deltas.append(delta)
+                if delta != ACCEPTED:
+                    self.deltas.append(delta)
                 yield delta
         self.open -= 1
 

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 import shutil
+from http.client import HTTPResponse
 
 import pytest
 
 from saltern import LLM
 from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.frontends.http.json_text import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from saltern.text.tokenizer import Tokenizer
 from tests.http.serving import CHAT, COMPLETIONS, CONTEXT, HELLO, JSON, refusal, serve, whole
 
@@ -98,9 +100,22 @@ def test_nesting_boundary_ignores_brackets_in_strings(server, text):
     assert "128 levels" in refusal(post(200_000))
 
 
-def test_too_many_containers(server):
-    body = b'{"prompt": "Hi", "extra": [' + b"[]," * 1_000_000 + b"0]}"
-    assert "arrays and objects" in refusal(server.http.post("/tokenize", content=body))
+@pytest.mark.parametrize(
+    ("items", "limit"),
+    [
+        (b"[]," * MAX_JSON_OBJECTS, f"{MAX_JSON_OBJECTS} strings, arrays and objects"),
+        (b'"a",' * MAX_JSON_OBJECTS, f"{MAX_JSON_OBJECTS} strings, arrays and objects"),
+        (b"0," * MAX_JSON_VALUES, f"{MAX_JSON_VALUES} values"),
+        (b"[" * 200, "128 levels"),
+    ],
+    ids=["arrays", "strings", "numbers", "depth"],
+)
+def test_json_is_refused_before_the_rest_arrives(server, items, limit):
+    start = b'{"prompt": "Hi", "extra": [' + items
+    with server.open("/tokenize", start, f"Content-Length: {MAX_BODY_BYTES}") as connection:
+        response = HTTPResponse(connection)
+        response.begin()
+        assert (response.status, limit in response.read().decode()) == (400, True)
 
 
 def test_most_tokens_to_detokenize(server):

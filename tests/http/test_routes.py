@@ -25,7 +25,9 @@ from tests.http.serving import (
 
 MANIFEST = {
     ("GET", "/health", "status"),
+    ("GET", "/health_generate", "status"),
     ("GET", "/load", "status"),
+    ("GET", "/metrics", "status"),
     ("GET", "/openapi.json", "status"),
     ("GET", "/server_info", "management"),
     ("GET", "/v1/models", "models"),

@@ -9,6 +9,7 @@ from saltern import SamplingParams
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import open_checkpoint
+from saltern.frontends.batch import Batch
 from saltern.models.registry import build_model
 from tests.engine.rig import Rig
 from tests.http.serving import HELLO, NAME, serve
@@ -54,7 +55,8 @@ def test_each_choice_has_counters_and_the_totals_include_discarded_ones(drafting
     params = SamplingParams(**LOOP, **ENDING)
 
     def complete(params):
-        return asyncio.run(drafting.complete(drafting.prepare([5], params, request_id="r")))
+        job = drafting.prepare([5], params, request_id="r")
+        return asyncio.run(Batch(drafting, [job]).complete())[0]
 
     both, best = complete(params), complete(replace(params, n=1, best_of=2))
 

@@ -5,15 +5,20 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from saltern.contracts.client import EngineClient, EngineInfo
+from saltern.contracts.client import EngineClient, EngineInfo, Health
 from saltern.contracts.errors import EngineError, InvalidRequest
-from saltern.contracts.limits import MAX_SALT_CHARACTERS
-from saltern.contracts.request import Request
+from saltern.contracts.limits import MAX_PRIORITY, MAX_SALT_CHARACTERS, MIN_PRIORITY
+from saltern.contracts.monitor import EngineMonitor
+from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.frontends.collector import Collector
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
+from saltern.frontends.probe import probe
 from saltern.text.chat import ChatTemplate
 from saltern.text.tokenizer import Tokenizer, TokenLimit
+
+Update = tuple[RequestOutput, CompletionOutput | None]
+"""A request's one growing output, with the choice that just changed. None means accepted."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +36,7 @@ class ServedModel:
 
     name: str
     engine: EngineClient
+    monitor: EngineMonitor
     info: EngineInfo
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
@@ -92,6 +98,7 @@ class ServedModel:
         *,
         request_id: str,
         cache_salt: str | None = None,
+        priority: int = 0,
         stream: bool = False,
         default_max_tokens: int | None = None,
         prompt_param: str = "prompt",
@@ -105,6 +112,7 @@ class ServedModel:
         if not tokens:
             raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
         _check_salt(cache_salt)
+        _check_priority(priority)
         sampling = params.resolve(
             self.defaults,
             vocab_size=self.info.vocab_size,
@@ -116,33 +124,46 @@ class ServedModel:
         if best_of > n and sampling.logprobs is None:
             sampling = replace(sampling, logprobs=0)
         request = Request(
-            id=request_id, prompt=tuple(tokens), sampling=sampling, n=best_of, cache_salt=cache_salt
+            id=request_id,
+            prompt=tuple(tokens),
+            sampling=sampling,
+            n=best_of,
+            cache_salt=cache_salt,
+            priority=priority,
         )
         job = Job(request=request, n=n, logprobs=params.logprobs is not None)
         if stream:
             _check_streamable(job)
         return job
 
+    async def run(self, job: Job) -> AsyncGenerator[Update, None]:
+        """The first update says that the job is accepted, unless Overloaded is raised instead.
+
+        Closing aborts the job.
+        """
+        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
+        async with aclosing(self.engine.generate(job.request)) as deltas:
+            async for delta in deltas:
+                yield collector.output, None if delta == ACCEPTED else collector.add(delta)
+        if not collector.output.finished:
+            raise EngineError("The engine ended the request before every choice had finished.")
+        if job.n < job.request.n:
+            collector.keep_best(job.n)
+
     async def stream(
         self, job: Job
     ) -> AsyncGenerator[tuple[RequestOutput, CompletionOutput], None]:
-        """Yield the one growing output, with the choice that just changed. Closing aborts."""
+        """The updates of `run` that change a choice."""
         _check_streamable(job)
-        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
-        async with aclosing(self.engine.generate(job.request)) as deltas:
-            async for delta in deltas:
-                yield collector.output, collector.add(delta)
-        _check_finished(collector.output)
+        async with aclosing(self.run(job)) as updates:
+            async for output, changed in updates:
+                if changed is not None:
+                    yield output, changed
 
-    async def complete(self, job: Job) -> RequestOutput:
-        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
-        async with aclosing(self.engine.generate(job.request)) as deltas:
-            async for delta in deltas:
-                collector.add(delta)
-        _check_finished(collector.output)
-        if job.n < job.request.n:
-            collector.keep_best(job.n)
-        return collector.output
+    async def health(self, *, generate: bool = False) -> Health:
+        """Never waits for the engine, unless `generate` asks it to prove itself with a token."""
+        health = await self.engine.health()
+        return await probe(self.engine, self.monitor) if generate and health.ok else health
 
     def _limit(self, max_tokens: int | None) -> TokenLimit:
         if max_tokens is None:
@@ -185,6 +206,12 @@ def _check_salt(salt: object) -> None:
         raise InvalidRequest(message, param="cache_salt") from None
 
 
+def _check_priority(priority: object) -> None:
+    if type(priority) is not int or not MIN_PRIORITY <= priority <= MAX_PRIORITY:
+        message = "priority must be an integer from -2**63 to 2**63 - 1"
+        raise InvalidRequest(message, param="priority")
+
+
 def _check_streamable(job: Job) -> None:
     if job.request.n > job.n:
         raise InvalidRequest(
@@ -192,8 +219,3 @@ def _check_streamable(job: Job) -> None:
             "since the best choices are known only at the end",
             param="best_of",
         )
-
-
-def _check_finished(output: RequestOutput) -> None:
-    if not output.finished:
-        raise EngineError("The engine ended the request before every choice had finished.")

@@ -9,9 +9,11 @@ from collections.abc import Awaitable, Callable
 from fastapi import Request
 
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import HttpError
+from saltern.frontends.http.errors import HttpError, unavailable
 
 Guard = Callable[[Request], Awaitable[None]]
+
+DRAINING = "The server is shutting down."
 
 
 def require_api_key(context: ServerContext) -> Guard:
@@ -20,6 +22,18 @@ def require_api_key(context: ServerContext) -> Guard:
             return
         if not (_presents(request, context.api_key) or _presents(request, context.admin_key)):
             raise _unauthorized("API key")
+
+    return guard
+
+
+def require_service(context: ServerContext) -> Guard:
+    """For the routes that callers work with: the API key, and a server that is not draining."""
+    check_key = require_api_key(context)
+
+    async def guard(request: Request) -> None:
+        await check_key(request)
+        if context.draining and context.draining():
+            raise unavailable(DRAINING)
 
     return guard
 

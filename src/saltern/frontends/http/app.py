@@ -4,8 +4,12 @@ from fastapi import APIRouter, FastAPI, Request, Response
 
 from saltern.frontends.http.access import require_api_key
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.cors import CrossOrigin
 from saltern.frontends.http.errors import HttpError, error_response, quote
+from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.pacing import Paced
 from saltern.frontends.http.replies import json_response
+from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
@@ -17,21 +21,14 @@ from saltern.frontends.http.routes.tokens import tokens_router
 
 def create_openai_router(context: ServerContext) -> APIRouter:
     """Every route group. Keys, limits and the error shape travel with it into any FastAPI app."""
-    router = APIRouter()
-    for group in (
-        chat_router,
-        completions_router,
-        models_router,
-        tokens_router,
-        status_router,
-        management_router,
-    ):
-        router.include_router(group(context))
+    router, intake = APIRouter(), Intake(context.client_timeout_s)
+    for group in _caller_groups(context, intake) + _operator_groups(context):
+        router.include_router(group)
     return router
 
 
 def create_app(context: ServerContext) -> FastAPI:
-    """A whole server: the routes, their OpenAPI document, and our error shape for other paths."""
+    """A whole server: the routes and their OpenAPI document, CORS, request ids and their log."""
     app = FastAPI(
         title="saltern",
         version=installed_version(),
@@ -46,9 +43,30 @@ def create_app(context: ServerContext) -> FastAPI:
         """This document."""
         return json_response(app.openapi())
 
-    app.include_router(create_openai_router(context))
-    app.include_router(schema)
+    intake, operator_groups = Intake(context.client_timeout_s), _operator_groups(context)
+    for group in (*_caller_groups(context, intake), *operator_groups, schema):
+        app.include_router(group)
+    # The last to be added is the first to run.
+    if context.allowed_origins:
+        closed = [route for group in operator_groups for route in group.routes]
+        app.add_middleware(CrossOrigin, context.allowed_origins, closed=closed)
+    app.add_middleware(Paced, intake.pacer)
+    app.add_middleware(RequestLog)
     return app
+
+
+def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
+    return [
+        chat_router(context, intake),
+        completions_router(context, intake),
+        models_router(context),
+        tokens_router(context, intake),
+        status_router(context),
+    ]
+
+
+def _operator_groups(context: ServerContext) -> list[APIRouter]:
+    return [management_router(context)]
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

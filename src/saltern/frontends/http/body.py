@@ -1,13 +1,8 @@
-"""Reads a request's body into a typed value, or refuses it and names the field.
-
-Handlers call `read_body` themselves. FastAPI would read the body before checking the key, parse
-it on the event loop, and answer 422.
-"""
+"""Turns a request's body into a typed value, or refuses it and names the field."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from fastapi import Request
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -16,17 +11,14 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
-from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.limits import MAX_BODY_BYTES
-from saltern.frontends.http.access import has_foreign_origin
-from saltern.frontends.http.connection import ClientLeft
-from saltern.frontends.http.errors import HttpError, quote
+from saltern.frontends.http.errors import quote
 from saltern.frontends.http.json_text import parse_object
 
-_INLINE_BYTES = 16 * 1024  # below this, parsing costs less than handing over to a thread
+# Callers log errors, so no error repeats what these held.
+_PRIVATE = ("cache_salt", "chat_template_kwargs", "messages", "prompt")
+_KINDS = {str: "a string", list: "a list", int: "a number", float: "a number"}
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
@@ -59,38 +51,7 @@ def described(forms: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
-    # `curl -d` labels JSON as a form. So can any web page, without the browser asking us first.
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type != "application/json" and has_foreign_origin(request):
-        raise InvalidRequest("Content-Type must be application/json from another origin")
-    data = await _read_bytes(request)
-    if len(data) < _INLINE_BYTES:
-        return _parse(data, kind)
-    return await run_in_threadpool(_parse, data, kind)
-
-
-async def _read_bytes(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
-        raise _too_large(declared)
-    data = bytearray()
-    try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise _too_large(f"at least {len(data)}")
-    except ClientDisconnect:
-        raise ClientLeft from None
-    return bytes(data)
-
-
-def _too_large(size: str) -> HttpError:
-    limit = f"{MAX_BODY_BYTES} bytes ({MAX_BODY_BYTES >> 20} MiB)"
-    return HttpError(413, f"the body may be at most {limit}, got {size}")
-
-
-def _parse(data: bytes, kind: type[BodyT]) -> BodyT:
+def parse_body(data: bytearray, kind: type[BodyT]) -> BodyT:
     fields = {name: value for name, value in parse_object(data).items() if value is not None}
     for name, neutral in kind.unsupported.items():
         if name in fields and fields[name] not in neutral:
@@ -111,7 +72,9 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
         rule = "must be an object"
     else:
         rule = problem["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
-    return InvalidRequest(f"{path} {rule}, got {quote(problem['input'])}", param=str(field))
+    given = problem["input"]
+    shown = _KINDS[type(given)] if field in _PRIVATE and type(given) in _KINDS else quote(given)
+    return InvalidRequest(f"{path} {rule}, got {shown}", param=str(field))
 
 
 def documented(kind: type[Body]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Ties work to its client: when the client leaves, the work is cancelled."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, Coroutine, Sequence
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -10,10 +10,14 @@ from starlette.types import Receive, Scope, Send
 
 from saltern.contracts.errors import SalternError
 from saltern.frontends.http.errors import HttpError, error_body, error_response
-from saltern.frontends.http.replies import DONE, event
+from saltern.frontends.http.replies import DONE, KEEP_ALIVE, event
+from saltern.frontends.http.request_log import note
+from saltern.frontends.tasks import running
 
 T = TypeVar("T")
 Events = AsyncGenerator[bytes, None]
+
+_MOST_PENDING_BYTES = 1024 * 1024
 
 
 class ClientLeft(HttpError):
@@ -30,52 +34,70 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    async with _running([watch(), work]) as (watcher, worker):
+    async with running([watch(), work]) as (watcher, worker):
         await asyncio.wait([watcher, worker], return_when=asyncio.FIRST_COMPLETED)
         if not worker.done():
             raise ClientLeft
         return worker.result()
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results in order. The first failure cancels the rest."""
-    async with _running(work) as tasks:
-        return await asyncio.gather(*tasks)
+async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Events:
+    """Merge event streams. Events that are ready together are joined, to share one write.
 
-
-async def interleave(sources: Sequence[Events]) -> Events:
-    """Merge event streams. Events that are ready together are joined, to share one write."""
-    pending: list[bytes] = []
+    After the first item, no silence lasts over `keep_alive_s`. Sources wait for a slow reader.
+    """
+    pending = bytearray()
     failures: list[Exception] = []
-    changed = asyncio.Event()
-    open_sources = len(sources)
+    changed, taken = asyncio.Event(), asyncio.Event()
+    open_sources, begun, silent = len(sources), False, True
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     async def pump(source: Events) -> None:
-        nonlocal open_sources
+        nonlocal open_sources, begun
         try:
             async with aclosing(source):
                 async for data in source:
-                    pending.append(data)
+                    begun = True
+                    pending.extend(data)
                     changed.set()
+                    while len(pending) > _MOST_PENDING_BYTES:
+                        taken.clear()
+                        await taken.wait()
         except Exception as error:
             failures.append(error)
         open_sources -= 1
         changed.set()
 
-    async with _running(map(pump, sources)):
-        while pending or (open_sources and not failures):
-            await changed.wait()
-            changed.clear()
-            if pending:
-                joined = b"".join(pending)
-                pending.clear()
-                yield joined
+    def tick() -> None:  # cheaper than a timeout around every wait
+        nonlocal timer, silent
+        if begun and silent and not pending:
+            pending.extend(KEEP_ALIVE)
+            changed.set()
+        timer, silent = loop.call_later(keep_alive_s / 2, tick), True
+
+    timer = loop.call_later(keep_alive_s / 2, tick)
+    try:
+        async with running(map(pump, sources)):
+            while pending or (open_sources and not failures):
+                await changed.wait()
+                changed.clear()
+                if pending or (begun and not failures):
+                    joined, silent = bytes(pending), False
+                    pending.clear()
+                    taken.set()
+                    yield joined
+    finally:
+        timer.cancel()
     if failures:
         raise failures[0]
 
 
 class EventStream(Response):
-    """Server-sent events. The status waits for the first, so an early failure is an HTTP error."""
+    """Server-sent events. The status waits for the first item, which may be empty.
+
+    A failure before that is an HTTP error.
+    """
 
     media_type = "text/event-stream"
 
@@ -92,7 +114,9 @@ class EventStream(Response):
             ending = DONE
         except SalternError as error:
             ending = event(error_body(error)) + DONE
-            if not self._started:
+            if self._started:
+                note(scope, ending="client_left" if isinstance(error, ClientLeft) else "error")
+            else:
                 await error_response(error)(scope, receive, send)
         if self._started:
             await send({"type": "http.response.body", "body": ending})
@@ -106,16 +130,5 @@ class EventStream(Response):
                     self._started = True
                     start = {"status": self.status_code, "headers": self.raw_headers}
                     await send({"type": "http.response.start", **start})
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-
-
-@asynccontextmanager
-async def _running(work: Iterable[Coroutine[Any, Any, T]]) -> AsyncIterator[list[asyncio.Task[T]]]:
-    """Tasks that end with the block. Unlike a TaskGroup's, their errors are not wrapped."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in work]
-    try:
-        yield tasks
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+                if data:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})

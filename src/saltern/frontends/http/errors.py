@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from saltern.contracts.errors import InvalidRequest, SalternError
+from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
 from saltern.frontends.http.replies import json_response
 
 MAX_MESSAGE_CHARACTERS = 1000
@@ -15,6 +15,8 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
     503: "server_error",
 }
 
@@ -36,13 +38,18 @@ class HttpError(SalternError):
         self.headers = headers
 
 
+def unavailable(message: str) -> HttpError:
+    """Closing the connection sends the caller's next try through its load balancer again."""
+    return HttpError(503, message, headers={"Retry-After": "1", "Connection": "close"})
+
+
 def error_body(error: SalternError) -> dict[str, Any]:
     if isinstance(error, HttpError):
         status, param = error.status, error.param
     elif isinstance(error, InvalidRequest):
         status, param = 400, error.param
     else:
-        status, param = 503, None
+        status, param = 429 if isinstance(error, Overloaded) else 503, None
     fields = {
         "message": _sendable(str(error)),
         "type": _TYPES.get(status, "invalid_request_error"),
@@ -55,6 +62,8 @@ def error_body(error: SalternError) -> dict[str, Any]:
 def error_response(error: SalternError) -> Response:
     body = error_body(error)
     headers = error.headers if isinstance(error, HttpError) else None
+    if isinstance(error, Overloaded):
+        headers = {"Retry-After": str(error.retry_after_s)}
     return json_response(body, status=body["code"], headers=headers)
 
 

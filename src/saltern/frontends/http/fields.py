@@ -105,6 +105,7 @@ class GenerationFields(Body):
     spaces_between_special_tokens: bool = False
     prompt_logprobs: TopCount | None = None
     cache_salt: Annotated[str | None, Field(repr=False)] = None
+    priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
@@ -122,7 +123,6 @@ class GenerationFields(Body):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
-        "priority": (0,),
         "prompt_embeds": (),
         "structural_tag": (),
         "structured_outputs": ({},),

@@ -1,28 +1,29 @@
 """Runs the jobs of one request and writes their reply, whole or as a stream."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from fastapi import Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.connection import (
-    Events,
-    EventStream,
-    all_of,
-    interleave,
-    while_connected,
-)
+from saltern.frontends.batch import Batch
+from saltern.frontends.http.connection import Events, EventStream, interleave, while_connected
+from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, StreamOptions, check_model
+from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.pacing import VALUE_BYTES, Pacer
 from saltern.frontends.http.replies import event, json_response
+from saltern.frontends.http.request_log import note
+from saltern.frontends.http.router import when_answered
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
 from saltern.frontends.served import Job, ServedModel
+
+Fields = TypeVar("Fields", bound=GenerationFields)
 
 
 @dataclass(slots=True)
@@ -58,17 +59,20 @@ class Dialect(Protocol):
 
 async def answer(
     request: Request,
-    body: GenerationFields,
-    model: ServedModel,
+    kind: type[Fields],
+    prepare: Callable[[Fields, ServedModel, str], Dialect],
+    context: ServerContext,
+    intake: Intake,
     *,
     id_prefix: str,
-    prepare: Callable[[str], Dialect],
 ) -> Response:
     """`prepare` takes the reply's id, and tokenizes and checks everything before work starts."""
+    model, pacer = context.model, intake.pacer
+    body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
     reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
     try:
-        dialect = await run_in_threadpool(prepare, reply_id)
+        dialect = await pacer.run(size_bytes, partial(prepare, body, model, reply_id))
     except InvalidRequest as error:
         if error.param != "max_tokens" or body.max_completion_tokens is None:
             raise
@@ -81,29 +85,36 @@ async def answer(
         "model": model.name,
         "system_fingerprint": model.info.fingerprint,
     }
+    batch, usage = Batch(model, dialect.jobs), _Usage()
+    note(request.scope, reply_id=reply_id)
+    when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
-        stream = _Stream(model, dialect, head, body.stream_options or StreamOptions())
-        return EventStream(stream.events())
-    results = await while_connected(request.receive, _complete_all(model, dialect.jobs))
-    return await run_in_threadpool(_whole_reply, dialect, head, results)
+        stream = _Stream(batch, dialect, head, usage, body.stream_options or StreamOptions(), pacer)
+        return EventStream(stream.events(context.keep_alive_s))
+    results = await while_connected(request.receive, batch.complete())
+    size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
+    return await pacer.run(size_bytes, partial(_whole_reply, dialect, head, usage, results))
 
 
-def _window(model: ServedModel, jobs: Sequence[Job]) -> asyncio.Semaphore:
-    """Lets into the engine enough of a request's prompts to fill its slots twice.
+def _reply_bytes(job: Job, result: RequestOutput) -> int:
+    """A measure of the work of writing a reply. Text is cheap, and each logprob is an object."""
+    sampling = job.request.sampling
+    values = len(result.outputs) * 8
+    if result.prompt_logprobs is not None:
+        values += job.n * len(result.prompt_logprobs) * (1 + (sampling.prompt_logprobs or 0))
+    if job.logprobs:
+        values += result.completion_tokens * (1 + (sampling.logprobs or 0))
+    return values * VALUE_BYTES + job.n * len(result.prompt_token_ids) + result.completion_tokens
 
-    The engine's queue is first come, first served, so thousands at once would hold up everyone.
-    """
-    return asyncio.Semaphore(2 * model.info.max_num_seqs // jobs[0].request.n + 1)
 
-
-async def _complete_all(model: ServedModel, jobs: Sequence[Job]) -> list[RequestOutput]:
-    window = _window(model, jobs)
-
-    async def complete(job: Job) -> RequestOutput:
-        async with window:
-            return await model.complete(job)
-
-    return await all_of(map(complete, jobs))
+def _note_usage(request: Request, usage: "_Usage") -> None:
+    if usage.prompt_tokens:
+        note(
+            request.scope,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+        )
 
 
 @dataclass(slots=True)
@@ -140,8 +151,9 @@ class _Usage:
         }
 
 
-def _whole_reply(dialect: Dialect, head: dict[str, Any], results: list[RequestOutput]) -> Response:
-    usage = _Usage()
+def _whole_reply(
+    dialect: Dialect, head: dict[str, Any], usage: _Usage, results: list[RequestOutput]
+) -> Response:
     choices: list[dict[str, Any]] = []
     reply = {**head, "choices": choices}
     for result in results:
@@ -156,18 +168,24 @@ def _whole_reply(dialect: Dialect, head: dict[str, Any], results: list[RequestOu
 
 class _Stream:
     def __init__(
-        self, model: ServedModel, dialect: Dialect, head: dict[str, Any], options: StreamOptions
+        self,
+        batch: Batch,
+        dialect: Dialect,
+        head: dict[str, Any],
+        usage: _Usage,
+        options: StreamOptions,
+        pacer: Pacer,
     ) -> None:
-        self._model = model
+        self._batch = batch
         self._dialect = dialect
         self._head = {**head, "usage": None} if options.include_usage else head
         self._options = options
-        self._usage = _Usage()
-        self._window = _window(model, dialect.jobs)
+        self._usage = usage
+        self._pacer = pacer
 
-    async def events(self) -> Events:
+    async def events(self, keep_alive_s: float) -> Events:
         sources = [self._chunks(number, job) for number, job in enumerate(self._dialect.jobs)]
-        async with aclosing(interleave(sources)) as merged:
+        async with aclosing(interleave(sources, keep_alive_s=keep_alive_s)) as merged:
             async for data in merged:
                 yield data
         if self._options.include_usage:
@@ -177,8 +195,11 @@ class _Stream:
         first_index = prompt_number * job.request.n
         started: set[int] = set()
         counted = _Usage()
-        async with self._window, aclosing(self._model.stream(job)) as updates:
+        async with aclosing(self._batch.run(prompt_number)) as updates:
             async for result, out in updates:
+                if out is None:
+                    yield b""  # accepted, so the status is known
+                    continue
                 if not started:
                     self._usage.add_prompt(result)
                     beside = self._dialect.prompt_fields(result)
@@ -197,7 +218,8 @@ class _Stream:
                 )
                 started.add(out.index)
                 if part.first and result.prompt_logprobs:  # every choice may repeat all of them
-                    yield self._chunk(await run_in_threadpool(self._dialect.choice, part))
+                    write = partial(self._dialect.choice, part)
+                    yield self._chunk(await self._pacer.run(_reply_bytes(job, result), write))
                 else:
                     yield self._chunk(self._dialect.choice(part))
 

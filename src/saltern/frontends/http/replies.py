@@ -6,6 +6,7 @@ import msgspec
 from fastapi import Response
 
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which every SSE client skips
 
 
 def json_response(

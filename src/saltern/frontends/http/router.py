@@ -5,6 +5,7 @@ mounted in someone else's app.
 """
 
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from typing import Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -15,6 +16,8 @@ from saltern.contracts.errors import SalternError
 from saltern.frontends.http.access import Guard
 from saltern.frontends.http.errors import HttpError, error_response
 
+_CLEANUP = "saltern.cleanup"
+
 
 def group_router(group: str, guard: Guard | None) -> APIRouter:
     """The guard runs before the handler, and so before any of the body is read."""
@@ -24,9 +27,14 @@ def group_router(group: str, guard: Guard | None) -> APIRouter:
         dependencies=[Depends(guard)] if guard else [],
         responses={
             "4XX": {"description": "Refused. `error.message` says why, `error.param` where."},
-            "503": {"description": "The engine cannot answer."},
+            "503": {"description": "Loading or stopping, or the engine cannot answer."},
         },
     )
+
+
+def when_answered(request: Request, callback: Callable[[], None]) -> None:
+    """Call back once the reply has been sent in full, or never will be."""
+    request.scope[_CLEANUP].callback(callback)
 
 
 class _Route(APIRoute):
@@ -43,7 +51,8 @@ class _Route(APIRoute):
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self.methods or scope["method"] in self.methods:
-            await super().handle(scope, receive, send)
+            with ExitStack() as scope[_CLEANUP]:
+                await super().handle(scope, receive, send)
             return
         allowed = ", ".join(sorted(self.methods))
         message = f"{self.path_format} takes {allowed}, not {scope['method']}"

@@ -1,16 +1,16 @@
 """OpenAI's chat completions."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.access import require_api_key
-from saltern.frontends.http.body import Unsupported, documented, read_body
+from saltern.frontends.http.access import require_service
+from saltern.frontends.http.body import Unsupported, documented
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, Messages, TemplateFields, TopCount
 from saltern.frontends.http.generation import Part, answer
+from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter
 from saltern.frontends.http.router import group_router
 from saltern.frontends.outputs import RequestOutput
@@ -34,15 +34,13 @@ class ChatBody(GenerationFields, TemplateFields):
     }
 
 
-def chat_router(context: ServerContext) -> APIRouter:
-    router = group_router("chat", require_api_key(context))
+def chat_router(context: ServerContext, intake: Intake) -> APIRouter:
+    router = group_router("chat", require_service(context))
 
     @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
     async def create_chat_completion(request: Request) -> Response:
         """Continue a conversation."""
-        body = await read_body(request, ChatBody)
-        prepare = partial(_Chat, body, context.model)
-        return await answer(request, body, context.model, id_prefix="chatcmpl", prepare=prepare)
+        return await answer(request, ChatBody, _Chat, context, intake, id_prefix="chatcmpl")
 
     return router
 
@@ -60,6 +58,7 @@ class _Chat:
             params,
             request_id=reply_id,
             cache_salt=body.cache_salt,
+            priority=body.priority,
             stream=body.stream,
             prompt_param="messages",
         )

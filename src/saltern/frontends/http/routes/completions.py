@@ -1,6 +1,5 @@
 """OpenAI's text completions."""
 
-from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
 from fastapi import APIRouter, Request, Response
@@ -8,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, well_formed
-from saltern.frontends.http.access import require_api_key
-from saltern.frontends.http.body import Items, Unsupported, described, documented, read_body
+from saltern.frontends.http.access import require_service
+from saltern.frontends.http.body import Items, Unsupported, described, documented
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, TopCount
 from saltern.frontends.http.generation import Part, answer
+from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs
 from saltern.frontends.http.router import group_router
 from saltern.frontends.outputs import RequestOutput
@@ -44,15 +44,15 @@ class CompletionBody(GenerationFields):
         return max((count for count in asked if count is not None), default=None)
 
 
-def completions_router(context: ServerContext) -> APIRouter:
-    router = group_router("completions", require_api_key(context))
+def completions_router(context: ServerContext, intake: Intake) -> APIRouter:
+    router = group_router("completions", require_service(context))
 
     @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
     async def create_completion(request: Request) -> Response:
         """Continue one prompt, or each of several."""
-        body = await read_body(request, CompletionBody)
-        prepare = partial(_Completions, body, context.model)
-        return await answer(request, body, context.model, id_prefix="cmpl", prepare=prepare)
+        return await answer(
+            request, CompletionBody, _Completions, context, intake, id_prefix="cmpl"
+        )
 
     return router
 
@@ -71,6 +71,7 @@ class _Completions:
                 params,
                 request_id=f"{reply_id}-{number}",
                 cache_salt=body.cache_salt,
+                priority=body.priority,
                 stream=body.stream,
                 default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
             )

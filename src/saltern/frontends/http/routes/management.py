@@ -19,13 +19,15 @@ def management_router(context: ServerContext) -> APIRouter:
     async def server_info() -> Response:
         """The options in force, the processes, and the facts fixed when the engine started."""
         facts = dataclasses.asdict(context.model.info)
+        del facts["pid"]  # of the first engine
+        processes = context.model.monitor.processes()
         return json_response(
             {
                 "model": context.model.name,
                 "options": msgspec.to_builtins(dict(context.options), enc_hook=str),
-                "engine_pid": facts.pop("pid"),
-                "frontend_pids": [os.getpid()],
-                "engine_restarts": 0,  # an engine that shares our process is never restarted
+                "engine_pid": processes.engine_pid,
+                "frontend_pids": sorted({*processes.frontend_pids, os.getpid()}),
+                "engine_restarts": processes.engine_restarts,
                 **facts,
             }
         )

@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Response
 
-from saltern.frontends.http.access import require_api_key
+from saltern.frontends.http.access import require_service
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import check_model
 from saltern.frontends.http.replies import json_response
@@ -12,7 +12,7 @@ from saltern.frontends.http.router import group_router
 
 
 def models_router(context: ServerContext) -> APIRouter:
-    router = group_router("models", require_api_key(context))
+    router = group_router("models", require_service(context))
     card = {
         "id": context.model.name,
         "object": "model",

@@ -1,14 +1,14 @@
 """Text to token ids and back, in vLLM's shapes."""
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import check_token_ids
-from saltern.frontends.http.access import require_api_key
-from saltern.frontends.http.body import Body, Items, documented, read_body
+from saltern.frontends.http.access import require_service
+from saltern.frontends.http.body import Body, Items, documented
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import Messages, TemplateFields, check_model
+from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import token_name
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
@@ -30,20 +30,20 @@ class DetokenizeBody(Body):
     tokens: Items[int]
 
 
-def tokens_router(context: ServerContext) -> APIRouter:
-    router = group_router("tokens", require_api_key(context))
+def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
+    router = group_router("tokens", require_service(context))
 
     @router.post("/tokenize", openapi_extra=documented(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         """The tokens that a prompt or a conversation becomes."""
-        body = await read_body(request, TokenizeBody)
-        return await run_in_threadpool(_tokenize, body, context.model)
+        body, size_bytes = await intake.read(request, TokenizeBody)
+        return await intake.pacer.run(size_bytes, lambda: _tokenize(body, context.model))
 
     @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         """The text of some tokens, special ones included."""
-        body = await read_body(request, DetokenizeBody)
-        return await run_in_threadpool(_detokenize, body, context.model)
+        body, size_bytes = await intake.read(request, DetokenizeBody)
+        return await intake.pacer.run(size_bytes, lambda: _detokenize(body, context.model))
 
     return router
 

@@ -1,0 +1,98 @@
+"""Receives request bodies, within limits on size, on time, and on the memory of all together."""
+
+import asyncio
+
+from fastapi import Request
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.frontends.http.access import has_foreign_origin
+from saltern.frontends.http.body import BodyT, parse_body
+from saltern.frontends.http.connection import ClientLeft
+from saltern.frontends.http.errors import HttpError
+from saltern.frontends.http.json_text import Outline
+from saltern.frontends.http.pacing import VALUE_BYTES, Pacer
+from saltern.frontends.http.router import when_answered
+
+MIN_BYTES_PER_S = 8 * 1024
+MAX_HELD_BYTES = 256 * 1024 * 1024  # by all open requests; any one body within the limits fits
+
+_FREE_BYTES = 64 * 1024  # smaller bodies are not counted, so large ones cannot lock them out
+
+
+class Intake:
+    """What the routes of one server share, to read bodies and to do the work that they cause."""
+
+    def __init__(self, client_timeout_s: float) -> None:
+        self.pacer = Pacer()
+        self._timeout_s = client_timeout_s
+        self._held_bytes = 0
+
+    async def read(self, request: Request, kind: type[BodyT]) -> tuple[BodyT, int]:
+        """The body, and about how many bytes of memory it takes.
+
+        Handlers call this themselves. FastAPI would read the body before checking the key, parse
+        it on the event loop, and answer 422.
+        """
+        _check_headers(request)
+        data, size_bytes = await self._receive(request)
+        return await self.pacer.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
+
+    async def _receive(self, request: Request) -> tuple[bytearray, int]:
+        data, outline, held_bytes = bytearray(), Outline(), 0
+
+        def release() -> None:
+            self._held_bytes -= held_bytes
+
+        when_answered(request, release)  # not sooner: the parsed body lives as long
+        patience_s, more = self._timeout_s, True
+        while more:
+            chunk, more, waited_s = await self._next_chunk(request, patience_s)
+            patience_s = min(patience_s - waited_s + len(chunk) / MIN_BYTES_PER_S, self._timeout_s)
+            length = len(data) + len(chunk)
+            if length > MAX_BODY_BYTES:
+                raise _too_large(f"at least {length}")
+            outline.feed(chunk)
+            size_bytes = length + outline.values * VALUE_BYTES
+            if size_bytes > _FREE_BYTES:
+                self._hold(size_bytes - held_bytes)
+                held_bytes = size_bytes
+            data += chunk
+        return data, size_bytes
+
+    async def _next_chunk(self, request: Request, patience_s: float) -> tuple[bytes, bool, float]:
+        clock = asyncio.get_running_loop().time
+        started = clock()
+        try:
+            async with asyncio.timeout(patience_s):
+                message = await request.receive()
+        except TimeoutError:
+            rule = f"{self._timeout_s:g} s behind a pace of {MIN_BYTES_PER_S} bytes a second"
+            raise HttpError(
+                408, f"the body came too slowly: it fell {rule}", headers={"Connection": "close"}
+            ) from None
+        if message["type"] != "http.request":
+            raise ClientLeft
+        return message.get("body", b""), message.get("more_body", False), clock() - started
+
+    def _hold(self, size_bytes: int) -> None:
+        if self._held_bytes + size_bytes > MAX_HELD_BYTES:
+            limit = f"{MAX_HELD_BYTES >> 20} MiB"
+            message = f"large request bodies already fill their {limit} of memory; try again soon"
+            raise HttpError(429, message, headers={"Retry-After": "1"})
+        self._held_bytes += size_bytes
+
+
+def _check_headers(request: Request) -> None:
+    # `curl -d` labels JSON as a form. So can any web page, without the browser asking us first.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json" and has_foreign_origin(request):
+        raise InvalidRequest("Content-Type must be application/json from another origin")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+        raise _too_large(declared)
+
+
+def _too_large(size: str) -> HttpError:
+    limit = f"{MAX_BODY_BYTES} bytes ({MAX_BODY_BYTES >> 20} MiB)"
+    return HttpError(413, f"the body may be at most {limit}, got {size}")

@@ -1,0 +1,122 @@
+"""Limits on a connection, for what happens outside any route: request heads, and reading replies.
+
+uvicorn has none of these. It waits for ever for a head, of any size, and for a reader.
+"""
+
+import asyncio
+from collections import deque
+from http import HTTPStatus
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from saltern.frontends.http.errors import HttpError, error_response
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED_REQUESTS = 64
+
+_CHECKS_PER_TIMEOUT = 4
+
+
+def guarded_protocol(client_timeout_s: float = 30.0) -> type[asyncio.Protocol]:
+    """The `http` setting of a uvicorn server that slow or careless clients cannot tie up."""
+
+    class Protocol(_GuardedProtocol):
+        timeout_s = client_timeout_s
+
+    return Protocol
+
+
+class _GuardedProtocol(HttpToolsProtocol):
+    """One timer per connection does all the timing, so that a write costs nothing extra."""
+
+    timeout_s: float
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._in_head = False
+        self._framing_bytes = 0  # received in a row that were not body: a head, or trailers
+        self._idle_checks = 0  # in a row, at which there was no request to answer
+        self._unsent_bytes = 0  # at the last check
+        self._stalled_checks = 0
+        self._check_later()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        for cycle in self._unanswered:  # uvicorn tells only the newest of pipelined requests
+            cycle.disconnected = True
+            cycle.message_event.set()
+        self._unanswered.clear()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._framing_bytes += len(data)
+        super().data_received(data)
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self._refuse_head(self._framing_bytes)
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._framing_bytes = 0
+        size_bytes = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+        if size_bytes > MAX_HEAD_BYTES:
+            self._refuse_head(size_bytes)
+        elif len(self._unanswered) >= MAX_PIPELINED_REQUESTS:
+            self.transport.abort()
+        if self.transport.is_closing():
+            return
+        self._in_head = False
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        if not self._in_head:  # else the head was refused
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._framing_bytes = 0
+        if not self._in_head:
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._unanswered:
+            self._unanswered.popleft()
+        self._idle_checks = 0
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unsent_bytes = 0  # the client has read, though the buffer may soon be as full
+        super().resume_writing()
+
+    def _check_later(self) -> None:
+        self._timer = self.loop.call_later(self.timeout_s / _CHECKS_PER_TIMEOUT, self._check)
+
+    def _check(self) -> None:
+        self._check_later()
+        before, self._unsent_bytes = self._unsent_bytes, self.transport.get_write_buffer_size()
+        self._stalled_checks = self._stalled_checks + 1 if 0 < before <= self._unsent_bytes else 0
+        self._idle_checks = 0 if self._unanswered else self._idle_checks + 1
+        if self._stalled_checks >= _CHECKS_PER_TIMEOUT:
+            self.transport.abort()  # closing would wait for the client to read
+        elif self._idle_checks > _CHECKS_PER_TIMEOUT and self._in_head:
+            self._refuse(408, f"the request's headers must arrive within {self.timeout_s:g} s")
+        elif self._idle_checks > _CHECKS_PER_TIMEOUT:
+            self.transport.close()  # silent, or still sending a body that has been refused
+
+    def _refuse_head(self, size_bytes: int) -> None:
+        limit = f"at most {MAX_HEAD_BYTES} bytes, got at least {size_bytes}"
+        self._refuse(431, f"the URL and headers may be {limit}")
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self._unanswered:
+            self.transport.abort()  # a reply here would be taken for an earlier request's
+        elif not self.transport.is_closing():
+            reply = error_response(HttpError(status, message, headers={"Connection": "close"}))
+            lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
+            lines += [name + b": " + value for name, value in reply.raw_headers]
+            self.transport.write(b"\r\n".join([*lines, b"", reply.body]))
+            self.transport.close()

@@ -1,0 +1,50 @@
+"""Asks an engine for one token, to learn whether it really works."""
+
+import asyncio
+from contextlib import aclosing
+
+from saltern.contracts.client import EngineClient, Health
+from saltern.contracts.errors import EngineError
+from saltern.contracts.limits import MIN_PRIORITY
+from saltern.contracts.monitor import EngineMonitor
+from saltern.contracts.request import Request, Sampling
+from saltern.frontends.tasks import running
+
+_LOOK_EVERY_S = 1
+_GIVE_UP_S = 30
+
+
+async def probe(engine: EngineClient, monitor: EngineMonitor) -> Health:
+    """Every slot may be taken for minutes, so the steps of other requests count as proof too."""
+    steps = _steps(monitor)
+    async with running([_one_token(engine)]) as (token,):
+        for _ in range(_GIVE_UP_S // _LOOK_EVERY_S):
+            await asyncio.wait([token], timeout=_LOOK_EVERY_S)
+            if token.done():
+                return token.result()
+            if not (health := await engine.health()).ok:
+                return health
+            if _steps(monitor) > steps:
+                return Health(True, "The engine is busy with other requests.")
+    return Health(False, f"The engine has computed nothing for {_GIVE_UP_S} s.")
+
+
+async def _one_token(engine: EngineClient) -> Health:
+    request = Request(
+        id="health",
+        prompt=(0,),
+        sampling=Sampling(max_tokens=1, temperature=0.0),
+        priority=MIN_PRIORITY,
+        admitted=True,
+    )
+    try:
+        async with aclosing(engine.generate(request)) as deltas:
+            async for _ in deltas:
+                pass
+    except EngineError as error:
+        return Health(False, str(error))
+    return Health(True)
+
+
+def _steps(monitor: EngineMonitor) -> int:
+    return sum(monitor.statistics().step_tokens.counts)
