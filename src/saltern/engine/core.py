@@ -29,7 +29,7 @@ Event = tuple[Group, Delta | EngineError]
 
 _NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
 _SLOWEST_STEP = 20  # times what it was expected to take
-_SLOWEST_DISK_BYTES_PER_S = 10e6
+_SLOWEST_DISK_BYTES_PER_S = 50e6
 
 
 @dataclass(slots=True)
