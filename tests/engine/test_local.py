@@ -1,15 +1,12 @@
-"""The engine on its thread, through the EngineClient protocol."""
+"""The engine on its thread. What every client promises is in tests/transport/test_clients.py."""
 
 import asyncio
-import math
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.errors import EngineLost, InvalidRequest, Overloaded, ReaderTooSlow
+from saltern.contracts.errors import EngineLost, Overloaded, ReaderTooSlow
 from saltern.contracts.request import ACCEPTED
 from saltern.engine.local import LocalEngine
 from tests.engine.rig import Answer, make_request
@@ -55,103 +52,6 @@ async def until(client, **wanted):
         await asyncio.sleep(0.002)
 
 
-def test_several_event_loops_and_equal_ids_do_not_mix(client, alone):
-    batches = [[make_request(3 + 5 * i + j, n=2, seed=j) for j in range(3)] for i in range(3)]
-
-    async def serve(requests):
-        return await asyncio.gather(*(collect(client, request) for request in requests))
-
-    with ThreadPoolExecutor(3) as threads:
-        results = list(threads.map(lambda batch: asyncio.run(serve(batch)), batches))
-
-    for requests, answers in zip(batches, results, strict=True):
-        assert [a.exact() for a in answers] == [alone(r).exact() for r in requests]
-    load = asyncio.run(client.load())
-    assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
-
-
-def test_closing_a_stream_frees_its_work(rig, client, gate):
-    async def main():
-        gate.release(4)
-        stream = client.generate(LONG)
-        await anext(stream)
-        await anext(stream)
-        await stream.aclose()
-        gate.release(1)
-        await until(client, running=0, queued=0, blocks=0)
-
-    asyncio.run(main())
-    assert len(rig.runner.steps) <= 5
-
-
-def test_status_answers_during_a_step_and_cancelling_frees_prefill_and_queue(rig, client, gate):
-    async def main():
-        tasks = [asyncio.create_task(collect(client, LONG))]
-        await until(client, running=1)
-        tasks += [asyncio.create_task(collect(client, LONG)) for _ in range(5)]
-        await until(client, running=1, queued=5)
-        assert (await client.health()).ok
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        gate.release(1)
-        await until(client, running=0, queued=0, blocks=0)
-
-    asyncio.run(main())
-    assert len(rig.runner.steps) == 1
-
-
-def test_a_closed_event_loop_loses_only_its_own_work(rig, client, gate):
-    loop, stream = asyncio.new_event_loop(), client.generate(LONG)
-    gate.release(3)
-    loop.run_until_complete(anext(stream))
-    loop.run_until_complete(anext(stream))
-    loop.close()
-    gate.release(1)
-
-    asyncio.run(until(client, running=0, queued=0, blocks=0))
-
-    gate.release(100)
-    assert len(asyncio.run(collect(client, make_request(5))).tokens()) == 8
-
-
-@pytest.mark.parametrize(
-    ("param", "bad"),
-    [
-        ("prompt", make_request([])),
-        ("prompt", make_request(513, max_tokens=0)),
-        ("prompt", make_request([49152])),
-        ("prompt", make_request([-3])),
-        ("prompt", make_request([1.5])),
-        ("max_tokens", make_request(512, max_tokens=2)),
-        ("max_tokens", make_request(5, max_tokens=-1)),
-        ("min_tokens", make_request(5, min_tokens=9)),
-        ("n", make_request(5, n=0)),
-        ("n", make_request(5, n=129)),
-        ("logprobs", make_request(5, logprobs=21)),
-        ("prompt_logprobs", make_request(5, prompt_logprobs=-1)),
-        ("priority", make_request(5, priority=2**63)),
-        ("priority", make_request(5, priority=0.5)),
-        ("key", replace(make_request(5), key=2**63)),
-        ("created_s", replace(make_request(5), created_s=math.nan)),
-        ("seed", make_request(5, seed=2**64)),
-        ("temperature", make_request(5, temperature=math.nan)),
-        ("logit_bias", make_request(5, logit_bias=((49152, 1.0),))),
-        ("logit_bias", make_request(5, logit_bias=((1, math.inf),))),
-        ("stop_token_ids", make_request(5, stop_token_ids=(-3,))),
-        ("stop", make_request(5, stop=("",))),
-        ("stop", make_request(5, stop=("\ud83e",))),
-        ("stop", make_request(5, stop=("a",) * 65)),
-    ],
-)
-def test_a_request_that_does_not_fit_is_refused_by_name(client, param, bad):
-    with pytest.raises(InvalidRequest) as caught:
-        asyncio.run(collect(client, bad))
-
-    assert caught.value.param == param
-    assert asyncio.run(collect(client, make_request(5, max_tokens=1))).ending()[0] == "length"
-
-
 def test_extreme_settings_within_range_are_served(client):
     extremes = [{"top_k": 10**30}, {"seed": 2**64 - 1}, {"temperature": 1e-300}, {"top_p": 0.0}]
 
@@ -192,37 +92,6 @@ def test_close_fails_open_and_later_requests_and_closes_the_runner_once(rig, cli
     assert rig.runner.closed == 1
 
 
-def test_a_full_queue_refuses_at_once_all_but_what_was_accepted_before(make_rig, alone):
-    rig, permits = make_rig(max_num_seqs=1), threading.Semaphore(0)
-    rig.runner.before_step = lambda: permits.acquire(timeout=30)
-    client, request = LocalEngine(rig.engine, max_queued_requests=2), make_request(5)
-
-    async def main():
-        tasks = [asyncio.create_task(collect(client, request))]
-        await until(client, running=1)
-        leaver = client.generate(request)
-        assert await anext(leaver) == ACCEPTED  # while the first step is still held
-        tasks.append(asyncio.create_task(collect(client, request)))
-        await until(client, queued=2)
-        with pytest.raises(Overloaded, match="max-queued-requests is 2") as caught:
-            await anext(client.generate(replace(request, priority=-9)))
-        assert caught.value.retry_after_s == 1
-        assert (await client.health()).ok
-        for exempt in (replace(request, admitted=True), Answer().resumed(request)):
-            tasks.append(asyncio.create_task(collect(client, exempt)))
-        await until(client, queued=4)
-        await leaver.aclose()
-        permits.release(1000)
-        return [*await asyncio.gather(*tasks), await collect(client, request)]
-
-    answers = asyncio.run(main())
-    client.close()
-
-    assert [answer.exact() for answer in answers] == [alone(request).exact()] * 5
-    totals = client.statistics()
-    assert (totals.refused_requests, totals.aborted_requests, totals.resumed_requests) == (1, 1, 1)
-
-
 @pytest.mark.parametrize(("waited_s", "retry_after_s"), [(30, 8), (1000, 60)])
 def test_the_wait_after_a_refusal_follows_the_time_in_the_queue(
     rig, monkeypatch, waited_s, retry_after_s
@@ -238,51 +107,6 @@ def test_the_wait_after_a_refusal_follows_the_time_in_the_queue(
 
     client.close()
     assert caught.value.retry_after_s == retry_after_s
-
-
-def test_a_resumed_stream_ends_with_its_open_choices(client, alone):
-    request = make_request(9, n=3, max_tokens=2)
-    whole = alone(request)
-    before = Answer(whole.deltas[:4])  # one choice has finished
-
-    after = asyncio.run(collect(client, before.resumed(request)))
-
-    assert Answer(before.deltas + after.deltas).exact() == whole.exact()
-
-
-def test_a_reader_that_does_not_read_is_cut_off_alone(client, alone, monkeypatch):
-    monkeypatch.setattr("saltern.contracts.backlog.MAX_UNREAD_BYTES", 20_000)
-
-    async def main():
-        stream, read = client.generate(LONG), []
-        await anext(stream)
-        deadline = time.monotonic() + 30
-        while not client.statistics().aborted_requests:  # the whole event loop is blocked
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
-        await until(client, running=0, queued=0, blocks=0)
-        with pytest.raises(ReaderTooSlow, match="waiting to be read"):
-            async for delta in stream:
-                read.append(delta)
-        return Answer(read), await collect(client, make_request(5))
-
-    cut, other = asyncio.run(main())
-
-    assert 0 < len(cut.deltas) < 40
-    assert cut.tokens() == alone(LONG).tokens()[: len(cut.tokens())]
-    assert other.ending() == ("length", None)
-
-
-def test_a_reader_that_keeps_up_has_no_limit(client, gate, monkeypatch):
-    monkeypatch.setattr("saltern.contracts.backlog.MAX_UNREAD_BYTES", 1)
-
-    async def main():
-        async for delta in client.generate(make_request(5, max_tokens=30, prompt_logprobs=20)):
-            gate.release()
-            last = delta
-        return last
-
-    assert asyncio.run(main()).finish_reason == "length"
 
 
 def test_health_fails_while_a_step_is_overdue_and_then_recovers(make_rig, monkeypatch):
@@ -330,3 +154,39 @@ def test_stopping_fails_requests_without_waiting_for_a_stuck_step(client, gate):
     asyncio.run(main())
     facts = client.processes()
     assert (facts.phase, facts.detail) == ("fatal", "The first reason.")
+
+
+def test_a_request_that_leaves_is_counted_and_gets_no_further_step(rig, client, gate):
+    async def main():
+        stream = client.generate(LONG)
+        await anext(stream)
+        await until(client, running=1)
+        await stream.aclose()
+        gate.release(100)
+        await until(client, running=0, queued=0, blocks=0)
+
+    asyncio.run(main())
+    assert (len(rig.runner.steps), client.statistics().aborted_requests) == (1, 1)
+
+
+def test_a_reader_whose_event_loop_is_blocked_is_cut_off_alone(client, alone, monkeypatch):
+    monkeypatch.setattr("saltern.contracts.backlog.MAX_UNREAD_BYTES", 20_000)
+
+    async def main():
+        stream, read = client.generate(LONG), []
+        await anext(stream)
+        deadline = time.monotonic() + 30
+        while not client.statistics().aborted_requests:
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+        await until(client, running=0, queued=0, blocks=0)
+        with pytest.raises(ReaderTooSlow, match="waiting to be read"):
+            async for delta in stream:
+                read.append(delta)
+        return Answer(read), await collect(client, make_request(5))
+
+    cut, other = asyncio.run(main())
+
+    assert 0 < len(cut.deltas) < 40
+    assert cut.tokens() == alone(LONG).tokens()[: len(cut.tokens())]
+    assert other.ending() == ("length", None)

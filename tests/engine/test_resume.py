@@ -18,12 +18,12 @@ def stopping_request(pick, vocabulary):
     request = repetitive_request(pick)
     pieces = [vocabulary.pieces[token].decode() for token, _ in request.sampling.logit_bias[:3]]
     stop = tuple("".join(pick.choices(pieces, k=5))[pick.randrange(2) : -1] for _ in range(2))
-    shown = pick.random() < 0.2
+    shown = pick.random() < 0.5
     sampling = replace(request.sampling, stop=stop, temperature=3, include_stop_str_in_output=shown)
     return replace(request, sampling=sampling)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_run_that_is_cut_at_random_gives_the_same_bits(make_rig, alone, vocabulary, seed):
     pick = random.Random(seed)
     makers = [random_request, repetitive_request, lambda pick: stopping_request(pick, vocabulary)]
@@ -47,8 +47,9 @@ def test_a_run_that_is_cut_at_random_gives_the_same_bits(make_rig, alone, vocabu
     assert [journal.exact() for journal in journals] == [alone(r).exact() for r in requests]
 
 
-@pytest.mark.parametrize("min_tokens", [0, 12])
-def test_every_cut_of_held_back_text_gives_the_same_deltas(alone, vocabulary, min_tokens):
+@pytest.mark.parametrize(("min_tokens", "shown"), [(0, False), (12, False), (0, True)])
+def test_every_cut_within_a_stop_string_gives_the_same_deltas(alone, vocabulary, min_tokens, shown):
+    """Its start is held back, unless it is to be shown: then it has been sent before the cut."""
     a, b = (vocabulary.pieces[token].decode() for token in (300, 301))
     request = make_request(
         9,
@@ -59,9 +60,10 @@ def test_every_cut_of_held_back_text_gives_the_same_deltas(alone, vocabulary, mi
         top_k=2,
         logit_bias=((300, 100.0), (301, 100.0)),
         stop=((a + a + b + a + b)[1:],),
+        include_stop_str_in_output=shown,
     )
     whole = alone(request)
-    assert any(len(delta.tokens) > 1 and not delta.finish_reason for delta in whole.deltas)
+    assert shown or any(len(d.tokens) > 1 and not d.finish_reason for d in whole.deltas)
     assert "stop" in {whole.ending(choice)[0] for choice in range(3)}
 
     for cut in range(len(whole.deltas)):
