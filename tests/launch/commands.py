@@ -1,11 +1,18 @@
 """Runs the `saltern` command as a user would: in a process of its own."""
 
+import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.process import Server
 
 SALTERN = (sys.executable, "-m", "saltern")
 
@@ -13,8 +20,50 @@ SALTERN = (sys.executable, "-m", "saltern")
 @dataclass(frozen=True)
 class Serving:
     process: subprocess.Popen
-    url: str
-    log: str  # up to and including the start-up line
+    log_file: Path
+    temporary: Path  # its TMPDIR
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text()
+
+    @property
+    def url(self) -> str:
+        """Waits until the server is ready."""
+
+        def announced() -> re.Match[str] | None:
+            running = self.process.poll() is None
+            found = re.search(r" at (https?://\S+) ", self.log)
+            assert found or running, f"the server did not start:\n{self.log}"
+            return found
+
+        return wait_for(announced)[1]
+
+    def pids(self) -> list[int]:
+        return Server("", self.process.pid).pids()
+
+    def child(self, role: str) -> int:
+        """Waits for a process with this on its command line."""
+        return wait_for(lambda: [pid for pid in self.pids() if role in command_line(pid)])[0]
+
+    def assert_nothing_is_left(self, pids: list[int]) -> None:
+        wait_for(lambda: not any(map(command_line, pids)) and not any(self.temporary.iterdir()))
+
+
+def command_line(pid: int) -> str:
+    """Empty once the process has died."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text()
+    except OSError:
+        return ""
+
+
+def wait_for(condition: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + 90
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
 
 
 def saltern(*arguments: object, **keywords) -> subprocess.CompletedProcess:
@@ -23,15 +72,26 @@ def saltern(*arguments: object, **keywords) -> subprocess.CompletedProcess:
 
 
 @contextmanager
-def serving(*arguments: object, prefix: tuple[str, ...] = (), **keywords) -> Iterator[Serving]:
+def starting(
+    *arguments: object, prefix: tuple[str, ...] = (), env=os.environ, **keywords
+) -> Iterator[Serving]:
     command = [*prefix, *SALTERN, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **keywords) as process:
+    with (
+        tempfile.NamedTemporaryFile("ab") as log,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
+        subprocess.Popen(
+            command, env=env | {"TMPDIR": temporary}, **{"stderr": log} | keywords
+        ) as process,
+    ):
         try:
-            log = ""
-            while not (url := re.search(r" at (http://\S+)", log)):
-                line = process.stderr.readline()
-                assert line, f"the server did not start:\n{log}"
-                log += line
-            yield Serving(process, url[1], log)
+            yield Serving(process, Path(log.name), Path(temporary))
         finally:
             process.kill()
+            print(Path(log.name).read_text())  # pytest shows it if the test has failed
+
+
+@contextmanager
+def serving(*arguments: object, **keywords) -> Iterator[Serving]:
+    with starting(*arguments, **keywords) as server:
+        assert server.url
+        yield server

@@ -17,7 +17,7 @@ def test_serve_names_the_types_and_chats():
     with serving(SAMPLE) as server:
         body = {"messages": [{"role": "user", "content": "salt"}], "max_tokens": 4}
         reply = httpx.post(f"{server.url}/v1/chat/completions", json=body | {"ignore_eos": True})
-    assert "quantization Q4_K+Q6_K," in server.log
+        assert "quantization Q4_K+Q6_K," in server.log
     assert reply.json()["usage"]["completion_tokens"] == 4
 
 

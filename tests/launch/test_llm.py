@@ -15,7 +15,15 @@ from contextlib import aclosing
 
 import pytest
 
-from saltern import LLM, EngineError, InvalidOption, InvalidRequest, ModelError, SamplingParams
+from saltern import (
+    LLM,
+    EngineError,
+    InvalidOption,
+    InvalidRequest,
+    ModelError,
+    Overloaded,
+    SamplingParams,
+)
 from tests.tiny import make_tiny
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -113,6 +121,27 @@ def test_the_salt_separates_caches(llm):
 def test_bad_calls_are_refused(llm, prompts, params, message):
     with pytest.raises(InvalidRequest, match=message):
         llm.generate(prompts, params)
+
+
+def test_priority_reaches_the_request(llm):
+    for call, given in ((llm.generate, "One"), (llm.chat, [{"role": "user", "content": "Hi"}])):
+        assert call(given, GREEDY, priority=-1)[0].finished
+        with pytest.raises(InvalidRequest, match="priority"):
+            call(given, GREEDY, priority=2**63)
+
+
+def test_only_a_stream_is_refused_when_the_queue_is_full(tiny_model):
+    async def crowd(llm):
+        async with aclosing(llm.generate_async("One", LONG)) as running:
+            await anext(running)
+            waiting = asyncio.create_task(asyncio.to_thread(llm.generate, ["Two"] * 3, GREEDY))
+            await asyncio.to_thread(wait_for_load, llm, lambda load: load.queued_requests)
+            with pytest.raises(Overloaded):
+                await anext(llm.generate_async("Three"))
+        return await waiting
+
+    with LLM(tiny_model, max_num_seqs=1, max_queued_requests=1, threads=1) as llm:
+        assert len(asyncio.run(crowd(llm))) == 3
 
 
 def test_a_bad_prompt_keeps_the_good_ones_from_starting(llm):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from saltern import InvalidOption
-from saltern.contracts.options import EngineOptions, ModelOptions, ServerOptions
+from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions, ServerOptions
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,32 @@ def test_sizes_take_units(given, size_bytes):
         (ServerOptions, "host", ""),
         (ServerOptions, "api_key", ""),
         (ServerOptions, "admin_key", ""),
+        (ProcessOptions, "frontends", 0),
+        (EngineOptions, "max_queued_requests", 0),
+        *((ServerOptions, "shutdown_timeout", each) for each in (-1, True, "5", float("inf"))),
+        *(
+            (ServerOptions, "allowed_origins", each)
+            for each in ("a.com", "https://a.com/path", "https://*.a.com", "[1]", "[", "", 7)
+        ),
     ],
 )
 def test_a_bad_value_is_refused_by_name(kind, name, value):
     with pytest.raises(InvalidOption, match=name):
         kind(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["https://a.com", "http://[::1]:3000"],
+        "HTTPS://A.com:443/, http://[::1]:3000",
+        ['["https://a.com", "http://[::1]:3000"]', "https://a.com"],
+    ],
+)
+def test_origins_become_what_a_browser_sends(given):
+    origins = ServerOptions(allowed_origins=given).allowed_origins
+
+    assert origins == ("https://a.com", "http://[::1]:3000")
 
 
 def test_keys_are_never_shown():
@@ -55,6 +76,7 @@ def test_keys_are_never_shown():
 
 def test_the_manual_lists_every_option():
     manual = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    options = ServerOptions.describe() + ModelOptions.describe() + EngineOptions.describe()
+    sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
+    options = [option for each in sets for option in each.describe()]
 
     assert [option.flag for option in options if f"`{option.flag}" not in manual] == []

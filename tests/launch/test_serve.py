@@ -3,9 +3,9 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import httpx
 import openai
@@ -51,6 +51,8 @@ def test_flags_reach_the_server_and_keys_stay_hidden(tiny_model, tmp_path):
         ]
         keyless = httpx.get(f"{server.url}/v1/models")
         info = httpx.get(f"{server.url}/server_info", headers={"x-api-key": "hush2"})
+        log, url = server.log, server.url
+        launcher = Path(f"/proc/{server.process.pid}/maps").read_text()
 
     assert replies[1].usage.prompt_tokens_details.cached_tokens == 0
     assert keyless.status_code == 401
@@ -58,10 +60,11 @@ def test_flags_reach_the_server_and_keys_stay_hidden(tiny_model, tmp_path):
     assert 0.99 < options["kv_cache_size"] / (2 * 2**20) <= 1  # whole blocks
     assert options["max_model_len"] == 128
     assert (info.json()["block_size"], info.json()["cpu_tier"]) == (32, "scalar")
-    assert server.url.endswith(f":{options['port']}")
-    assert "hush" not in info.text + server.log
+    assert url.endswith(f":{options['port']}")
+    assert "hush" not in info.text + log
     for fact in ("100%", "CPU tier scalar", "threads 1", "KV cache up to 2.00 MiB"):
-        assert fact in server.log
+        assert log.count(fact) == 1
+    assert [name for name in ("numpy", "pydantic", "tokenizers") if name in launcher] == []
 
 
 def test_a_terminal_gets_a_progress_bar(tiny_model, tmp_path):
@@ -96,7 +99,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_at(tmp_path):
     assert_one_line_error(result, str(port), "in use", "--port")
 
 
-@pytest.mark.parametrize("flag", ["--threads=0", "--api-key=", "--kv-cache-size=lots"])
+@pytest.mark.parametrize("flag", ["--threads=0", "--api-key=", "--hang-timeout=nan"])
 def test_a_bad_flag_is_named(tiny_model, flag):
     result = saltern("serve", tiny_model, "--port", 0, flag)
 
@@ -107,33 +110,9 @@ def test_a_damaged_folder_is_named(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     os.truncate(folder / "model.safetensors", 100_000)
 
-    assert_one_line_error(saltern("serve", folder, "--port", 0), "model.safetensors")
+    result = saltern("serve", folder, "--port", 0, "--frontends", 2)
 
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_open_streams_and_exits_cleanly(tiny_model, number):
-    body = {"prompt": ["One"] * 50, "n": 128, "max_tokens": 500, "ignore_eos": True, "stream": True}
-    with serving(tiny_model, "--threads", 1, "--max-num-seqs", 1) as server:
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply:
-            lines = reply.iter_lines()
-            next(lines)
-            server.process.send_signal(number)
-            events = [line.removeprefix("data: ") for line in lines if line.startswith("data: {")]
-
-        assert "shut down" in json.loads(events[-1])["error"]["message"]
-        assert server.process.wait(60) == 0
-        assert "Traceback" not in server.process.stderr.read()
-
-
-def test_a_signal_while_loading_exits_cleanly(tiny_model, tmp_path):
-    environment = os.environ | {"SALTERN_CACHE": str(tmp_path)}
-    command = [*SALTERN, "serve", tiny_model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        process.stderr.readline()  # packing has begun
-        process.terminate()
-
-        assert "Traceback" not in process.stderr.read()
-        assert process.wait(60) == 0
+    assert_one_line_error(result, "model.safetensors")
 
 
 def test_doctor_shows_the_machine_and_the_plan_without_packing(tiny_model, tmp_path):

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -76,6 +78,12 @@ class _Server(uvicorn.Server):
         """While draining it still accepts, so that /health can say so."""
         return await super().on_tick(counter) or (self._draining and not self._gate.open_requests)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self._gate.open_requests:
+            for connection in self.server_state.connections:
+                _stop_reading(connection.transport)
+        await super().shutdown(sockets)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A signal to this process alone: it takes no more clients, finishes, and is replaced."""
         self.should_exit = True
@@ -123,6 +131,13 @@ class _Server(uvicorn.Server):
         if self._attachment is not None:
             self._attachment.engine.close(reason)
         self._loop.call_later(_HANG_UP_S, leave, 0)
+
+
+def _stop_reading(transport: asyncio.BaseTransport) -> None:
+    """Closing a TLS connection waits for the client's goodbye, which an idle one never sends."""
+    if shared := transport.get_extra_info("socket"):
+        with suppress(OSError), socket.socket(fileno=os.dup(shared.fileno())) as copy:
+            copy.shutdown(socket.SHUT_RD)
 
 
 def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

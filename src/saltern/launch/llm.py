@@ -157,13 +157,14 @@ class LLM:
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        priority: int = 0,
     ) -> list[RequestOutput]:
         """Continue one prompt (text or token ids) or a list of them. Always returns a list."""
         self._check_open()
         single = isinstance(prompts, str) or _holds(prompts, Integral)
         batch = _batch(prompts, "prompts", single=single)
         jobs = [
-            self._completion_job(prompt, each, cache_salt, stream=False)
+            self._completion_job(prompt, each, cache_salt, priority, stream=False)
             for prompt, each in zip(batch, _spread(params, len(batch)), strict=True)
         ]
         return self._complete(jobs)
@@ -174,6 +175,7 @@ class LLM:
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        priority: int = 0,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
@@ -192,13 +194,23 @@ class LLM:
                 chat_template_kwargs=chat_template_kwargs,
             )
             job = self.served.prepare(
-                prompt, each, request_id=_new_id(), cache_salt=cache_salt, prompt_param="messages"
+                prompt,
+                each,
+                request_id=_new_id(),
+                cache_salt=cache_salt,
+                priority=priority,
+                prompt_param="messages",
             )
             jobs.append(job)
         return self._complete(jobs)
 
     async def generate_async(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, cache_salt: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the output so far each time it grows. Closing the iterator aborts the request.
 
@@ -206,7 +218,9 @@ class LLM:
         """
         self._check_open()
         (each,) = _spread(params, 1)
-        job = await asyncio.to_thread(self._completion_job, prompt, each, cache_salt, stream=True)
+        job = await asyncio.to_thread(
+            self._completion_job, prompt, each, cache_salt, priority, stream=True
+        )
         async with aclosing(snapshots(self.served.stream(job))) as outputs:
             async for output in outputs:
                 yield output
@@ -230,13 +244,20 @@ class LLM:
         return run_blocking(Batch(self.served, jobs, admitted=True).complete())
 
     def _completion_job(
-        self, prompt: Prompt, params: SamplingParams, cache_salt: str | None, *, stream: bool
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        cache_salt: str | None,
+        priority: int,
+        *,
+        stream: bool,
     ) -> Job:
         return self.served.prepare(
             self.served.encode_prompt(prompt),
             params,
             request_id=_new_id(),
             cache_salt=cache_salt,
+            priority=priority,
             stream=stream,
             default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
         )

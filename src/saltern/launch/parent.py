@@ -1,6 +1,7 @@
 """The supervisor, as its child sees it. `child.py` is the other side."""
 
 import ctypes
+import gc
 import importlib
 import json
 import logging
@@ -69,9 +70,12 @@ class Parent:
 
 def run_child() -> NoReturn:
     """Run the `main` of the module on the command line, which is slow to import."""
+    gc.disable()  # imports make little garbage, and looking for it slows them by a tenth
     parent = Parent()
     with parent.reporting_errors():
         module = importlib.import_module(sys.argv[1])
+    gc.freeze()
+    gc.enable()
     leave(module.main(parent))
 
 

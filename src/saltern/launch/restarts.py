@@ -7,7 +7,7 @@ from pathlib import Path
 
 FAILURES_IN_A_ROW = 5
 KILLS_IN_A_ROW = 32
-_PAUSE_S = 0.2  # for each failure so far
+_PAUSE_S = 0.1  # for each failure so far
 _OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGQUIT, signal.SIGTERM)
 
 

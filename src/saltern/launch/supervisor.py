@@ -155,8 +155,10 @@ class Supervisor:
             self._frontends.bury(child, status)
 
     def _begin_draining(self, timeout_s: float) -> None:
-        stop_at_s = time.monotonic() + (timeout_s if self._serving else 0)
-        if self._stop_at_s is None and self._serving:
+        stop_at_s = time.monotonic() + timeout_s
+        if not self._serving:
+            self.stop()
+        elif self._stop_at_s is None:
             self._board.update(draining=True)
             self._frontends.dismiss("drain")
             if self._plan.listener is not None:
