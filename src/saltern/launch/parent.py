@@ -70,7 +70,7 @@ class Parent:
 
 def run_child() -> NoReturn:
     """Run the `main` of the module on the command line, which is slow to import."""
-    gc.disable()  # imports make little garbage, and looking for it slows them by a tenth
+    gc.disable()  # imports make little garbage, and looking for it slows them
     parent = Parent()
     with parent.reporting_errors():
         module = importlib.import_module(sys.argv[1])
