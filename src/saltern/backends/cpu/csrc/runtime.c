@@ -5,6 +5,15 @@
 
 #include "fixed.h"
 
+// AddressSanitizer sees a workspace as one block, unless a poisoned gap follows each part of it.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GAP_BYTES = 4096 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+enum { GAP_BYTES = 0 };
+#endif
+
 void saltern_abi(int32_t out[7]) {
   const int32_t facts[7] = {ABI_VERSION,          sizeof(struct call), sizeof(struct shape),
                             sizeof(struct slice), sizeof(struct draw), sizeof(struct score),
@@ -23,8 +32,9 @@ struct carver {
 };
 
 static void *carve(struct carver *carver, size_t bytes) {
-  void *part = carver->base ? carver->base + carver->used : NULL;
-  carver->used += (bytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
+  char *part = carver->base ? carver->base + carver->used : NULL;
+  if (part) ASAN_POISON_MEMORY_REGION(part + bytes, GAP_BYTES);
+  carver->used += (bytes + GAP_BYTES + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
   return part;
 }
 
