@@ -139,10 +139,13 @@ class ChatTemplate:
         try:
             text = self._render(tagged, variables)
         except InvalidRequest as error:
-            raise InvalidRequest(re.sub(rf"{tag}\d*", "", str(error)), param="messages") from None
-        shown = {int(index) for index in re.findall(rf"{tag}(\d{{9}})", text)}
+            start, *rest = str(error).split(tag)
+            reason = start + "".join(piece.lstrip("0123456789") for piece in rest)
+            raise InvalidRequest(reason, param="messages") from None
+        # No pattern holds the tag: each request would compile one, and leave it in `re`'s cache.
+        shown = {piece[:9] for piece in text.split(tag)[1:]}
         for index, message in enumerate(messages):
-            if index not in shown and message["content"].strip():
+            if f"{index:09}" not in shown and message["content"].strip():
                 raise InvalidRequest(
                     f"the chat template would leave out messages[{index and index + skipped}]: "
                     f"it does not print the text of a {message['role']} message in that place",

@@ -53,7 +53,7 @@ class Quoter:
         }
 
     def quote(self, text: str, mark: str) -> str:
-        return self._first_character.sub(rf"\g<0>{mark}", text)
+        return self._first_character.sub(lambda found: found[0] + mark, text)
 
     def encode(self, rendered: str, mark: str) -> list[int] | None:
         """Return None if nothing quoted spells a special token, so that plain encoding is right."""
