@@ -116,8 +116,9 @@ def warm_up(server: Server) -> None:
     server.ask("/v1/chat/completions", {"messages": _question(0), "max_tokens": 1})
     load, slots = server.ask("/load"), server.ask("/server_info")["max_num_seqs"]
     length = load["total_kv_blocks"] * load["kv_block_size"] // slots
-    prompts = [[100 + number] * length for number in range(slots)]
-    server.ask("/v1/completions", {"prompt": prompts, "max_tokens": _NEW_TOKENS})
+    for tokens in (length, 1):
+        prompts = [[100 + number] * tokens for number in range(slots)]
+        server.ask("/v1/completions", {"prompt": prompts, "max_tokens": _NEW_TOKENS})
 
 
 def _question(number: int) -> list[dict[str, str]]:
@@ -196,10 +197,10 @@ def _judge(reply: bytes) -> str:
 
 
 def _level(server: Server) -> Level:
-    info, load = server.ask("/server_info"), server.ask("/load")
-    time.sleep(0.1)  # the server closes those two connections
+    load = server.ask("/load")
+    time.sleep(0.1)  # the server closes that connection
     descriptors = memory_kib = 0
-    for pid in {server.pid, info["engine_pid"], *info["frontend_pids"]}:
+    for pid in server.pids():
         descriptors += len(list(Path(f"/proc/{pid}/fd").iterdir()))
         status = Path(f"/proc/{pid}/status").read_text()
         memory_kib += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", status)))

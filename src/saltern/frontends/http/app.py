@@ -50,7 +50,7 @@ def create_app(context: ServerContext) -> FastAPI:
     if context.allowed_origins:
         closed = [route for group in operator_groups for route in group.routes]
         app.add_middleware(CrossOrigin, context.allowed_origins, closed=closed)
-    app.add_middleware(Paced, intake.pacer)
+    app.add_middleware(Paced)
     app.add_middleware(RequestLog)
     return app
 

@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from saltern.contracts.errors import SalternError
-from saltern.frontends.http.errors import HttpError, error_body, error_response
+from saltern.frontends.http.errors import HttpError, error_body, error_response, forget_frames
 from saltern.frontends.http.replies import DONE, KEEP_ALIVE, event
 from saltern.frontends.http.request_log import note
 from saltern.frontends.tasks import running
@@ -50,8 +50,6 @@ async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Event
     failures: list[Exception] = []
     changed, taken = asyncio.Event(), asyncio.Event()
     open_sources, begun, silent = len(sources), False, True
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
 
     async def pump(source: Events) -> None:
         nonlocal open_sources, begun
@@ -69,26 +67,24 @@ async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Event
         open_sources -= 1
         changed.set()
 
-    def tick() -> None:  # cheaper than a timeout around every wait
-        nonlocal timer, silent
-        if begun and silent and not pending:
-            pending.extend(KEEP_ALIVE)
-            changed.set()
-        timer, silent = loop.call_later(keep_alive_s / 2, tick), True
+    async def keep_alive() -> None:  # cheaper than a timeout around every wait
+        nonlocal silent
+        while True:
+            silent = True
+            await asyncio.sleep(keep_alive_s / 2)
+            if begun and silent and not pending:
+                pending.extend(KEEP_ALIVE)
+                changed.set()
 
-    timer = loop.call_later(keep_alive_s / 2, tick)
-    try:
-        async with running(map(pump, sources)):
-            while pending or (open_sources and not failures):
-                await changed.wait()
-                changed.clear()
-                if pending or (begun and not failures):
-                    joined, silent = bytes(pending), False
-                    pending.clear()
-                    taken.set()
-                    yield joined
-    finally:
-        timer.cancel()
+    async with running([*map(pump, sources), keep_alive()]):
+        while pending or (open_sources and not failures):
+            await changed.wait()
+            changed.clear()
+            if pending or (begun and not failures):
+                joined, silent = bytes(pending), False
+                pending.clear()
+                taken.set()
+                yield joined
     if failures:
         raise failures[0]
 
@@ -113,7 +109,7 @@ class EventStream(Response):
             await while_connected(receive, self._send_events(send))
             ending = DONE
         except SalternError as error:
-            ending = event(error_body(error)) + DONE
+            ending = event(error_body(forget_frames(error))) + DONE
             if self._started:
                 note(scope, ending="client_left" if isinstance(error, ClientLeft) else "error")
             else:

@@ -67,6 +67,12 @@ def error_response(error: SalternError) -> Response:
     return json_response(body, status=body["code"], headers=headers)
 
 
+def forget_frames(error: SalternError) -> SalternError:
+    """A task's error and its frames form a cycle, which would keep the request's body in memory."""
+    error.__traceback__ = error.__context__ = None
+    return error
+
+
 def quote(value: object) -> str:
     """A caller's value for a message, short however large the value is."""
     if isinstance(value, dict):

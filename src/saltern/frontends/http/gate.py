@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import resource
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,16 +18,22 @@ from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.routes.status import health_response
 
 _LOADING = "The model is loading."
-_CROWD = 100  # open requests
+_FEW_REQUESTS = 8
+_PAGES_WORTH_TIDYING = 1024
 _TIDY_AFTER_S = 1
+# A full collection among a thousand open requests takes 70 ms and finds nothing. By default one
+# comes after 70,000 new objects, and this makes it two million.
+_FULL_COLLECTION_THRESHOLD = 300
 
 
 class Gate:
-    """Answers 503 until `open`. It assumes that the process is its own, and tidies its memory."""
+    """Answers 503 until `open`. It assumes that the process is its own, and manages its memory."""
 
     def __init__(self, *, allowed_origins: Sequence[str] = ()) -> None:
         self.open_requests = 0
-        self._crowded = False
+        self._will_tidy = False
+        self._pages_at_tidy = 0
+        gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_THRESHOLD)
         app: ASGIApp = _say_loading
         if allowed_origins:  # no browser may remember this, since operator routes are not known yet
             app = CrossOrigin(app, allowed_origins, max_age_s=0)
@@ -38,22 +45,28 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.open_requests += 1
-        self._crowded |= self.open_requests >= _CROWD
         try:
             await self._app(scope, receive, send)
         finally:
             self.open_requests -= 1
-            if self._crowded and not self.open_requests:
-                self._crowded = False
+            if not self._will_tidy:
+                self._will_tidy = True
                 asyncio.get_running_loop().call_later(_TIDY_AFTER_S, self._tidy)
 
     def _tidy(self) -> None:
-        """Give back what a crowd has left: cycles, and free pages that malloc would keep."""
-        if self.open_requests >= _CROWD:
+        """Give back what a crowd or a huge body has left: cycles, and pages that malloc keeps."""
+        self._will_tidy = False
+        if self.open_requests > _FEW_REQUESTS:
             return
-        gc.collect()
-        with suppress(AttributeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)
+        if _pages_touched() - self._pages_at_tidy > _PAGES_WORTH_TIDYING:
+            gc.collect()
+            with suppress(AttributeError):  # only glibc has it
+                ctypes.CDLL(None).malloc_trim(0)
+            self._pages_at_tidy = _pages_touched()
+
+
+def _pages_touched() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 async def _say_loading(scope: Scope, receive: Receive, send: Send) -> None:

@@ -16,7 +16,7 @@ from saltern.frontends.http.connection import Events, EventStream, interleave, w
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, StreamOptions, check_model
 from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.pacing import VALUE_BYTES, Pacer
+from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
 from saltern.frontends.http.replies import event, json_response
 from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import when_answered
@@ -67,12 +67,12 @@ async def answer(
     id_prefix: str,
 ) -> Response:
     """`prepare` takes the reply's id, and tokenizes and checks everything before work starts."""
-    model, pacer = context.model, intake.pacer
+    model, lanes = context.model, intake.lanes
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
     reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
     try:
-        dialect = await pacer.run(size_bytes, partial(prepare, body, model, reply_id))
+        dialect = await lanes.run(size_bytes, partial(prepare, body, model, reply_id))
     except InvalidRequest as error:
         if error.param != "max_tokens" or body.max_completion_tokens is None:
             raise
@@ -89,11 +89,11 @@ async def answer(
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
-        stream = _Stream(batch, dialect, head, usage, body.stream_options or StreamOptions(), pacer)
+        stream = _Stream(batch, dialect, head, usage, body.stream_options or StreamOptions(), lanes)
         return EventStream(stream.events(context.keep_alive_s))
     results = await while_connected(request.receive, batch.complete())
     size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
-    return await pacer.run(size_bytes, partial(_whole_reply, dialect, head, usage, results))
+    return await lanes.run(size_bytes, partial(_whole_reply, dialect, head, usage, results))
 
 
 def _reply_bytes(job: Job, result: RequestOutput) -> int:
@@ -174,14 +174,14 @@ class _Stream:
         head: dict[str, Any],
         usage: _Usage,
         options: StreamOptions,
-        pacer: Pacer,
+        lanes: Lanes,
     ) -> None:
         self._batch = batch
         self._dialect = dialect
         self._head = {**head, "usage": None} if options.include_usage else head
         self._options = options
         self._usage = usage
-        self._pacer = pacer
+        self._lanes = lanes
 
     async def events(self, keep_alive_s: float) -> Events:
         sources = [self._chunks(number, job) for number, job in enumerate(self._dialect.jobs)]
@@ -219,7 +219,7 @@ class _Stream:
                 started.add(out.index)
                 if part.first and result.prompt_logprobs:  # every choice may repeat all of them
                     write = partial(self._dialect.choice, part)
-                    yield self._chunk(await self._pacer.run(_reply_bytes(job, result), write))
+                    yield self._chunk(await self._lanes.run(_reply_bytes(job, result), write))
                 else:
                     yield self._chunk(self._dialect.choice(part))
 

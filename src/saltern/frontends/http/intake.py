@@ -11,7 +11,7 @@ from saltern.frontends.http.body import BodyT, parse_body
 from saltern.frontends.http.connection import ClientLeft
 from saltern.frontends.http.errors import HttpError
 from saltern.frontends.http.json_text import Outline
-from saltern.frontends.http.pacing import VALUE_BYTES, Pacer
+from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
 from saltern.frontends.http.router import when_answered
 
 MIN_BYTES_PER_S = 8 * 1024
@@ -24,7 +24,7 @@ class Intake:
     """What the routes of one server share, to read bodies and to do the work that they cause."""
 
     def __init__(self, client_timeout_s: float) -> None:
-        self.pacer = Pacer()
+        self.lanes = Lanes()
         self._timeout_s = client_timeout_s
         self._held_bytes = 0
 
@@ -36,7 +36,7 @@ class Intake:
         """
         _check_headers(request)
         data, size_bytes = await self._receive(request)
-        return await self.pacer.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
+        return await self.lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
 
     async def _receive(self, request: Request) -> tuple[bytearray, int]:
         data, outline, held_bytes = bytearray(), Outline(), 0

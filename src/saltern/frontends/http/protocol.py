@@ -6,30 +6,79 @@ uvicorn has none of these. It waits for ever for a head, of any size, and for a 
 import asyncio
 from collections import deque
 from http import HTTPStatus
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from saltern.frontends.http.errors import HttpError, error_response
+from saltern.frontends.http.pacing import PROBES, in_turn, note_arrival
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED_REQUESTS = 64
 
 _CHECKS_PER_TIMEOUT = 4
+_PROBE_STARTS = tuple(f"GET {path} ".encode() for path in PROBES)
 
 
 def guarded_protocol(client_timeout_s: float = 30.0) -> type[asyncio.Protocol]:
     """The `http` setting of a uvicorn server that slow or careless clients cannot tie up."""
 
-    class Protocol(_GuardedProtocol):
+    class Protocol(_Newcomer):
         timeout_s = client_timeout_s
 
     return Protocol
 
 
-class _GuardedProtocol(HttpToolsProtocol):
-    """One timer per connection does all the timing, so that a write costs nothing extra."""
+class _Newcomer(asyncio.Protocol):
+    """Holds a connection until its first bytes have come, and had their turn.
+
+    That costs a fifth of what uvicorn's protocol does, which a probe behind a crowd would wait for.
+    """
 
     timeout_s: float
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._first = b""
+        self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._timer = self._loop.call_later(self.timeout_s, transport.close)
+        note_arrival(self._loop)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        in_line, self._first = bool(self._first), self._first + data
+        if in_line:
+            self._paused = True
+            self._transport.pause_reading()
+        elif data.startswith(_PROBE_STARTS):
+            self._hand_over()
+        else:
+            in_turn(self._loop, self._hand_over)
+
+    def _hand_over(self) -> None:
+        self._timer.cancel()
+        if self._transport.is_closing():
+            return
+        if self._paused:
+            self._transport.resume_reading()
+        protocol = _Connection(self.timeout_s, **self._settings)
+        self._transport.set_protocol(protocol)
+        protocol.connection_made(self._transport)
+        protocol.data_received(self._first)
+
+
+class _Connection(HttpToolsProtocol):
+    """One timer does all the timing, so that a write costs nothing extra."""
+
+    def __init__(self, timeout_s: float, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._timeout_s = timeout_s
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -93,7 +142,7 @@ class _GuardedProtocol(HttpToolsProtocol):
         super().resume_writing()
 
     def _check_later(self) -> None:
-        self._timer = self.loop.call_later(self.timeout_s / _CHECKS_PER_TIMEOUT, self._check)
+        self._timer = self.loop.call_later(self._timeout_s / _CHECKS_PER_TIMEOUT, self._check)
 
     def _check(self) -> None:
         self._check_later()
@@ -103,9 +152,9 @@ class _GuardedProtocol(HttpToolsProtocol):
         if self._stalled_checks >= _CHECKS_PER_TIMEOUT:
             self.transport.abort()  # closing would wait for the client to read
         elif self._idle_checks > _CHECKS_PER_TIMEOUT and self._in_head:
-            self._refuse(408, f"the request's headers must arrive within {self.timeout_s:g} s")
+            self._refuse(408, f"the request's headers must arrive within {self._timeout_s:g} s")
         elif self._idle_checks > _CHECKS_PER_TIMEOUT:
-            self.transport.close()  # silent, or still sending a body that has been refused
+            self.transport.close()  # it sends blank lines, or a body that has been refused
 
     def _refuse_head(self, size_bytes: int) -> None:
         limit = f"at most {MAX_HEAD_BYTES} bytes, got at least {size_bytes}"

@@ -12,13 +12,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from saltern.frontends.http.errors import HttpError, error_response
+from saltern.frontends.http.pacing import PROBES
 
 logger = logging.getLogger("saltern.requests")
 
 _FIELDS = "saltern.log_fields"
 _CALLERS_ID = re.compile(r"[ -~]{1,128}")
 _PLAIN = re.compile(r"[\w./:%@+-]+", re.ASCII)
-_PROBES = ("/health", "/health_generate", "/load", "/metrics")
 _MAX_PATH_CHARACTERS = 200
 
 Fields = dict[str, str | int | float]
@@ -70,7 +70,7 @@ class RequestLog:
 
 
 def _log_request(scope: Scope, status: int, duration_s: float, fields: Fields) -> None:
-    level = logging.DEBUG if scope["method"] == "GET" and scope["path"] in _PROBES else logging.INFO
+    level = logging.DEBUG if scope["method"] == "GET" and scope["path"] in PROBES else logging.INFO
     if not logger.isEnabledFor(level):
         return
     # Never the query string, where some clients put their key.

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from saltern.contracts.errors import SalternError
 from saltern.frontends.http.access import Guard
-from saltern.frontends.http.errors import HttpError, error_response
+from saltern.frontends.http.errors import HttpError, error_response, forget_frames
 
 _CLEANUP = "saltern.cleanup"
 
@@ -45,7 +45,7 @@ class _Route(APIRoute):
             try:
                 return await handler(request)
             except SalternError as error:
-                return error_response(error)
+                return error_response(forget_frames(error))
 
         return shape_errors
 
