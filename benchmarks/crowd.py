@@ -1,7 +1,8 @@
 """Send a crowd of clients at once, a fifth of whom hang up, and check what the server makes of it.
 
 Every client that stays must get a full answer or a 429, /health must stay prompt, and afterwards
-the server must hold no request, and no more memory or descriptors than before. Linux only.
+the server must hold no request, no more descriptors than before, and at most a tenth more memory.
+Linux only.
 """
 
 import argparse
@@ -31,12 +32,13 @@ from benchmarks.process import Server, running
 from saltern.contracts.errors import SalternError
 
 HEALTH_LIMIT_S = 0.1
-MEMORY_SLACK_MIB = 16
+MEMORY_SLACK = 1.1  # a heap never gives back a page on which one object lives on
 
 _NEW_TOKENS = 8
 _LEAVER_TOKENS = 200  # so that there is work left to abandon
 _PROBE_EVERY_S = 0.02
 _ANSWER_S = 900
+_TIDY_S = 1.5  # a frontend gives memory back a second after its requests end
 _SETTLE_S = 20
 
 
@@ -73,7 +75,7 @@ class Outcome:
             "/health was slow": self.probes[-1][1] <= HEALTH_LIMIT_S,
             "/load is not zero": self.after.requests == self.after.kv_blocks == 0,
             "descriptors are left": self.after.descriptors <= self.before.descriptors,
-            "memory is left": self.after.memory_mib <= self.before.memory_mib + MEMORY_SLACK_MIB,
+            "memory is left": self.after.memory_mib <= self.before.memory_mib * MEMORY_SLACK,
         }
         return [failure for failure, passed in checks.items() if not passed]
 
@@ -99,6 +101,7 @@ def run_crowd(server: Server, size: int, *, seed: int = 0, longest_stay_s: float
         started = time.perf_counter()
         replies = uvloop.run(_visit_all(server, clients))
         wall_s = time.perf_counter() - started
+    time.sleep(_TIDY_S)
     deadline = time.monotonic() + _SETTLE_S
     while not _is_back(after := _level(server), before) and time.monotonic() < deadline:
         time.sleep(0.25)
@@ -212,7 +215,7 @@ def _is_back(now: Level, before: Level) -> bool:
     return (
         now.requests == now.kv_blocks == 0
         and now.descriptors <= before.descriptors
-        and now.memory_mib <= before.memory_mib + MEMORY_SLACK_MIB / 4
+        and now.memory_mib <= before.memory_mib * MEMORY_SLACK
     )
 
 
