@@ -1,113 +1,69 @@
 // Products with block formats. A block of weights is unpacked once, and tiles of rows go by.
-// Activations are rounded to int8, with a scale for each row and block, so that an outlier
-// coarsens only its 31 neighbours. A block's sum is an exact integer on every tier.
-#include "product.h"
+// A block's sum is an exact integer on every tier.
+#include "activations.h"
 
 enum {
   BLOCK_TILE_ROWS = 4,
   PASS_ROWS = 64,  // their sums fit in the first-level cache
   FETCH_DISTANCE_BYTES = 1024,
+  FETCH_ROWS = 4,  // of outputs, with each of the last blocks
 };
 
-// The operand is [block][row] of these.
-struct activations {
-  _Alignas(16) int8_t quants[BLOCK];
-  float step;
-  float sum;               // of the rounded values, for the weights' offset
-  int32_t corrections[2];  // -zero times the sum of the quants, for each part
+#ifdef TIER_VNNI
+enum { BLOCK_TILE_PANELS = 2 };
+INLINE bool unpacks_first(int bits) { return true; }
+INLINE int block_tile_rows(int bits) { return BLOCK_TILE_ROWS; }
+#else
+enum { BLOCK_TILE_PANELS = 1 };
+INLINE bool unpacks_first(int bits) { return bits < 8; }
+// With 5 and 6 bits a sum takes twice the registers.
+INLINE int block_tile_rows(int bits) { return bits % 4 ? BLOCK_TILE_ROWS / 2 : BLOCK_TILE_ROWS; }
+#endif
+
+// One block of some neighbouring panels, which share each load of the activations.
+struct weight_blocks {
+  const char *lines[BLOCK_TILE_PANELS];
+  struct block_scales scales[BLOCK_TILE_PANELS];
 };
 
-static const float FIRST_OF_PAIR[LANES] = {1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0};
-
-// `values` has one readable entry beyond the block.
-INLINE void round_block(struct layout layout, const float *values, struct activations *out) {
-  vf halves[2] = {vf_load(values), vf_load(values + LANES)};
-  vf largest = vf_max(vf_max(vf_abs(halves[0]), vf_abs(halves[1])), vf_set(NEGLIGIBLE));
-  // Without VNNI, two products are added in 16 bits. With 8-bit weights that is safe only if each
-  // pair of activations also adds up to a byte.
-  if (layout.bits == 8)
-    UNROLLED_FOR (int i = 0; i < 2; i++) {
-      vf pairs = vf_mul(vf_add(halves[i], vf_load(values + i * LANES + 1)), vf_load(FIRST_OF_PAIR));
-      largest = vf_max(vf_abs(pairs), largest);
-    }
-  const float step = vf_largest(largest) * (1.0f / 127);
-  int16_t wide[BLOCK];
-  float sums[2];
-  UNROLLED_FOR (int i = 0; i < 2; i++) {
-    vi rounded = vi_round(vf_mul(halves[i], vf_set(1 / step)));
-    vi_store_int16(wide + i * LANES, rounded);
-    sums[i] =
-        vf_sum(vf_add(vf_from_vi(rounded), vf_mul(halves[i], vf_zero())));  // NaN unless finite
-  }
-  for (int k = 0; k < BLOCK; k++) out->quants[k] = (int8_t)wide[k];
-  const float total = sums[0] + sums[1];
-  const bool finite = total == total;
-  out->step = finite ? step : NAN;
-  out->sum = total * step;
-  out->corrections[0] = finite ? -layout.zero * (int32_t)(layout.parts == 2 ? sums[0] : total) : 0;
-  out->corrections[1] = finite ? -layout.zero * (int32_t)sums[1] : 0;
-}
-
-void prepare_block_rows(const void *context, int begin, int end, int thread) {
-  const struct job *job = context;
-  const struct layout layout = layout_of(job->call->format);
-  const int inputs = job->call->in_width;
-  for (int row = begin; row < end; row++) {
-    const float *values = in_row(job->call, row);
-    struct activations *out = (struct activations *)job->runtime->operand + row;
-    for (int start = 0; start < inputs; start += BLOCK, out += job->rows) {
-      float block[BLOCK + 1];
-      block[BLOCK] = 0;
-      UNROLLED_FOR (int k = 0; k < BLOCK; k += LANES)
-        vf_store(block + k, vf_load_below(values, start + k, inputs, 0));
-      if (is_rotated(job->call->format)) rotate_block(block, ACTIVATION_ROTATION, block);
-      round_block(layout, block, out);
-    }
-  }
-}
-
-// Adds one block of one panel to the sums of a few rows. `quads` is NULL to unpack them on the way.
-INLINE void add_block(struct layout layout, int rows, const char *lines, const vi *quads,
-                      const struct block_scales *block, const struct activations *a, float *sums) {
+// Adds the blocks to the sums of a few rows. `quads` is NULL to unpack them on the way.
+INLINE void add_blocks(struct layout layout, int rows, const struct weight_blocks *blocks,
+                       vi quads[][QUADS], const struct activations *a, float *sums) {
   const int count = QUADS / layout.parts;
   UNROLLED_FOR (int part = 0; part < layout.parts; part++) {
-    dot4 dots[BLOCK_TILE_ROWS];
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-      dots[r] = dot4_start(layout.zero ? a[r].corrections + part : NULL, layout.bits);
-    UNROLLED_FOR (int i = 0; i < count; i++) {
-      const int index = part * count + i;
-      const vi quad = quads ? quads[index] : decode_quad(layout, lines, index);
-      UNROLLED_FOR (int r = 0; r < rows; r++)
-        dots[r] = dot4_add(dots[r], a[r].quants + 4 * index, quad, i, layout.bits);
-    }
-    UNROLLED_FOR (int r = 0; r < rows; r++) {
+    dot4 dots[BLOCK_TILE_ROWS][BLOCK_TILE_PANELS];
+    EACH_CELL (rows, BLOCK_TILE_PANELS)
+      dots[r][p] = dot4_start(layout.zero ? a[r].corrections + part : NULL, layout.bits);
+    UNROLLED_FOR (int i = 0; i < count; i++)
+      UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++) {
+        const int index = part * count + i;
+        const vi quad = quads ? quads[p][index] : decode_quad(layout, blocks->lines[p], index);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+          dots[r][p] = dot4_add(dots[r][p], a[r].quants + 4 * index, quad, i, layout.bits);
+      }
+    EACH_CELL (rows, BLOCK_TILE_PANELS) {
+      const struct block_scales *block = &blocks->scales[p];
+      float *out = sums + r * STRIP_COLUMNS + p * LANES;
       vf scale = vf_mul(block->scales[part], vf_set(a[r].step));
-      vf sum = vf_fma(vf_from_vi(dot4_total(dots[r], layout.bits)), scale,
-                      vf_load(sums + r * STRIP_COLUMNS));
-      vf_store(sums + r * STRIP_COLUMNS,
-               layout.offsets ? vf_fma(block->offset, vf_set(a[r].sum), sum) : sum);
+      vf sum = vf_fma(vf_from_vi(dot4_total(dots[r][p], layout.bits)), scale, vf_load(out));
+      vf_store(out, layout.offsets ? vf_fma(block->offset, vf_set(a[r].sum), sum) : sum);
     }
   }
 }
 
-// With 5 and 6 bits a sum takes twice the registers.
-INLINE int tile_rows(struct layout layout) {
-  return layout.bits % 4 ? BLOCK_TILE_ROWS / 2 : BLOCK_TILE_ROWS;
-}
-
-// Unpacks the block once, for any number of rows.
-INLINE void add_block_to_many(struct layout layout, int rows, const char *lines,
-                              const struct block_scales *block, const struct activations *a,
-                              float *sums) {
-  vi unpacked[QUADS];
-  const vi *quads = layout.bits == 8 ? NULL : unpacked;
-  UNROLLED_FOR (int index = 0; index < QUADS; index++)
-    unpacked[index] = decode_quad(layout, lines, index);
-  for (const int tile = tile_rows(layout); rows >= tile;
+// Unpacks the blocks once, for any number of rows.
+INLINE void add_blocks_to_many(struct layout layout, int rows, const struct weight_blocks *blocks,
+                               const struct activations *a, float *sums) {
+  vi unpacked[BLOCK_TILE_PANELS][QUADS],
+      (*quads)[QUADS] = unpacks_first(layout.bits) ? unpacked : NULL;
+  UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++)
+    UNROLLED_FOR (int index = 0; index < QUADS; index++)
+      unpacked[p][index] = decode_quad(layout, blocks->lines[p], index);
+  for (const int tile = block_tile_rows(layout.bits); rows >= tile;
        rows -= tile, a += tile, sums += tile * STRIP_COLUMNS)
-    add_block(layout, tile, lines, quads, block, a, sums);
+    add_blocks(layout, tile, blocks, quads, a, sums);
   ROLLED_FOR (; rows; rows--, a++, sums += STRIP_COLUMNS)
-    add_block(layout, 1, lines, quads, block, a, sums);
+    add_blocks(layout, 1, blocks, quads, a, sums);
 }
 
 // If `few`, then `rows` is a constant that one tile covers.
@@ -115,20 +71,28 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
                           int first, int rows, bool few) {
   const struct activations *operand =
       (const struct activations *)job->runtime->operand + strip->first_row + first;
-  const size_t blocks = divide_up(job->call->in_width, BLOCK), operand_stride = job->rows;
+  const size_t blocks = divide_up(job->call->in_width, BLOCK), stride = operand_stride(job);
   const int panels = strip->panels;
   float *const first_sums = strip->sums + first * STRIP_COLUMNS;
-  for (size_t index = 0; index < blocks; index++, operand += operand_stride) {
+  for (size_t index = 0; index < blocks; index++, operand += stride) {
+    if (!few && (blocks - index) * FETCH_ROWS < (size_t)rows + FETCH_ROWS) {
+      const int row = (int)(blocks - index - 1) * FETCH_ROWS;
+      fetch_outputs(job->call, strip, first + row, first + min_int(row + FETCH_ROWS, rows));
+    }
     const struct block_place place = place_block(layout, index);
-    ROLLED_FOR (int p = 0; p < panels; p++) {
-      const char *lines = strip->weights[p] + place.quants;
-      UNROLLED_FOR (int line = 0; line <= layout.bits; line++)
-        __builtin_prefetch(lines + FETCH_DISTANCE_BYTES + line * VECTOR_BYTES);
-      const struct block_scales block = decode_scales(layout, strip->weights[p], place);
+    ROLLED_FOR (int panel = 0; panel < panels; panel += BLOCK_TILE_PANELS) {
+      struct weight_blocks tile;
+      UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++) {
+        tile.lines[p] = strip->weights[panel + p] + place.quants;
+        UNROLLED_FOR (int line = 0; line <= layout.bits; line++)
+          __builtin_prefetch(tile.lines[p] + FETCH_DISTANCE_BYTES * (few ? 1 : 2) +
+                             line * VECTOR_BYTES);
+        tile.scales[p] = decode_scales(layout, strip->weights[panel + p], place);
+      }
       if (few)
-        add_block(layout, rows, lines, NULL, &block, operand, first_sums + p * LANES);
+        add_blocks(layout, rows, &tile, NULL, operand, first_sums + panel * LANES);
       else
-        add_block_to_many(layout, rows, lines, &block, operand, first_sums + p * LANES);
+        add_blocks_to_many(layout, rows, &tile, operand, first_sums + panel * LANES);
     }
   }
 }
