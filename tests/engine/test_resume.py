@@ -179,6 +179,7 @@ def test_a_step_that_raises_leaves_its_requests_on_the_board(make_rig, tmp_path)
     thread = EngineThread(rig.engine)
 
     thread.submit(request, lambda news: None, 0)
+    thread.wait()
 
-    assert thread.wait()
+    assert "MemoryError" in thread.why_stopped
     assert Board(tmp_path / "board").record_death("crash", "exit 1").keys == (request.key,)

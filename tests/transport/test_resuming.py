@@ -151,12 +151,10 @@ def test_requests_may_come_and_go_while_there_is_no_engine(site, alone):
             await asyncio.sleep(0.002)
         assert "restarting" in health.detail
         newcomer = asyncio.create_task(collect(client, INNOCENTS[2]))
-        ready = asyncio.create_task(client.ready())
         leaver.cancel()
         await asyncio.sleep(0.05)
-        assert not ready.done()
+        assert not newcomer.done()
         may_start.set()
-        assert await ready == site.info
         return await stayer, await newcomer
 
     assert [a.exact() for a in run(main())] == [alone(each).exact() for each in INNOCENTS[1:3]]
@@ -190,8 +188,6 @@ def test_when_no_equal_engine_can_come_every_request_is_told_why(site, event, me
 
     assert [(type(e), message in str(e)) for e in errors] == [(EngineLost, True)] * 5
     assert message in run(client.health()).detail
-    with pytest.raises(EngineLost, match=message):
-        run(client.ready())
 
 
 def test_a_request_that_no_longer_fits_is_not_called_invalid(site):

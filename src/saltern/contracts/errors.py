@@ -1,5 +1,7 @@
 """The errors that saltern raises on purpose. Each message names its cause."""
 
+SHUT_DOWN = "The engine has been shut down."
+
 
 class SalternError(Exception):
     """The base of every error below."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from saltern.contracts.client import Load
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import Delta, Request
 
@@ -26,5 +25,3 @@ class EngineHost(Protocol):
 
     def abort(self, sink: Sink, stream: int) -> None:
         """Free a request, which may have ended. News from the step under way may still come."""
-
-    def load(self) -> Load: ...

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
-from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow
+from saltern.contracts.errors import SHUT_DOWN, EngineError, EngineLost, ReaderTooSlow
 from saltern.contracts.host import News
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.engine.core import Engine
-from saltern.engine.thread import SHUT_DOWN, EngineThread
+from saltern.engine.thread import EngineThread
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,7 @@ class LocalEngine:
         return self.board.health() if reason is None else Health(False, reason)
 
     async def load(self) -> Load:
-        return self._thread.load()
+        return self.board.load()
 
     def statistics(self) -> Statistics:
         return self.board.statistics()

@@ -11,16 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from saltern.contracts.client import Load
-from saltern.contracts.errors import EngineLost, InvalidRequest, Overloaded
+from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest, Overloaded
 from saltern.contracts.host import News, Sink
 from saltern.contracts.request import Request
 from saltern.engine.core import Engine, Event
 from saltern.engine.sequence import Group
 
 logger = logging.getLogger(__name__)
-
-SHUT_DOWN = "The engine has been shut down."
 
 _IDLE_BEAT_S = 1.0
 _LONGEST_RETRY_S = 60
@@ -41,7 +38,6 @@ class EngineThread:
         self._groups: dict[_Address, Group] = {}
         self._addresses: dict[Group, _Address] = {}
         self._stopped: str | None = None  # why
-        self._failed = False
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
         engine.rest(_IDLE_BEAT_S)
         self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
@@ -72,27 +68,19 @@ class EngineThread:
     def abort(self, sink: Sink, stream: int) -> None:
         self._inbox.put(partial(self._abort, (sink, stream)))
 
-    def load(self) -> Load:
-        return self._board.load()
-
     def stop(self, reason: str = SHUT_DOWN) -> None:
         """Refuse new requests, and end after the step in progress. The first reason stays."""
         with self._lock:
             self._stopped = self._stopped or reason
         self._inbox.put(lambda: None)  # wakes an idle thread
 
-    def wait(self) -> bool:
+    def wait(self) -> None:
         """Block until the open requests have been failed and the runner is closed.
 
-        Return whether an exception was the cause. If so, its step's keys are still on the board.
+        If an exception was the cause, its step's keys are still on the board.
         """
         if threading.current_thread() is not self._thread:
             self._thread.join()
-        return self._failed
-
-    def close(self) -> None:
-        self.stop()
-        self.wait()
 
     def _check_room(self) -> None:
         queued = self._board.load().queued_requests
@@ -115,7 +103,6 @@ class EngineThread:
                     self._send(self._engine.step())
         except Exception as error:
             logger.exception("The engine has failed.")
-            self._failed = True
             self.stop(f"The engine has failed with {type(error).__name__}; see the log.")
         finally:
             lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])

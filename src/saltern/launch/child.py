@@ -18,7 +18,6 @@ from contextlib import ExitStack, suppress
 from saltern.contracts.errors import EngineError, InvalidOption, ModelError, SalternError
 from saltern.contracts.progress import Progress
 
-SHUT_DOWN = "The engine has been shut down."
 _ERRORS = {kind.__name__: kind for kind in (EngineError, InvalidOption, ModelError, SalternError)}
 
 

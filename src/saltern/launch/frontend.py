@@ -15,12 +15,12 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from saltern.contracts.errors import SHUT_DOWN
 from saltern.contracts.options import ServerOptions
 from saltern.frontends.http import ServerContext
 from saltern.frontends.http.gate import Gate
 from saltern.frontends.http.protocol import guarded_protocol
 from saltern.frontends.served import ServedModel
-from saltern.launch.child import SHUT_DOWN
 from saltern.launch.directory import Directory
 from saltern.launch.joining import Attachment
 from saltern.launch.logs import log_to_stderr

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from saltern.contracts.client import EngineClient, Health
-from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest
+from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.options import (
     DEFAULT_MODEL,
@@ -26,7 +26,6 @@ from saltern.frontends.batch import Batch
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.launch.blocking import run_blocking
-from saltern.launch.child import SHUT_DOWN
 from saltern.launch.hosting import (
     Hosted,
     attach_info,

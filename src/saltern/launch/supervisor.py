@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 from saltern.contracts.board import Board
-from saltern.contracts.errors import SalternError
+from saltern.contracts.errors import SHUT_DOWN, SalternError
 from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions
 from saltern.contracts.progress import Progress
-from saltern.launch.child import SHUT_DOWN, Child, describe_exit
+from saltern.launch.child import Child, describe_exit
 from saltern.launch.directory import Lease
 from saltern.launch.engine_keeper import EngineKeeper
 from saltern.launch.frontend_keeper import FrontendKeeper
@@ -109,9 +109,7 @@ class Supervisor:
         return self._stop_reason is not None
 
     def _look(self, elapsed_s: float, on_ready: Callable[[], None]) -> None:
-        if (
-            self._plan.listener is not None
-        ):  # else this process is a user's, with children of theirs
+        if self._plan.listener is not None:  # else the process has children of its user's
             _reap_orphans(self._children())
         self._frontends.look()
         if self._engine is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo, Health, Load
-from saltern.contracts.errors import EngineLost
+from saltern.contracts.errors import SHUT_DOWN, EngineLost
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import Delta, Request
 from saltern.transport.connection import Connection
@@ -38,15 +38,6 @@ class SocketEngine:
             async for delta in deltas:
                 yield delta
 
-    async def ready(self) -> EngineInfo:
-        """Wait for an engine, or raise EngineLost once none is to come."""
-        while True:
-            try:
-                async with self._connected() as connection:
-                    return await connection.greeting()
-            except EngineLost:
-                self._check_running()
-
     async def health(self) -> Health:
         reason = self._why_stopped()
         return Health(False, reason) if reason else self._board.health()
@@ -61,7 +52,7 @@ class SocketEngine:
     def processes(self) -> Processes:
         return self._board.processes()
 
-    def close(self, reason: str = "The engine has been shut down.") -> None:
+    def close(self, reason: str = SHUT_DOWN) -> None:
         """Fail the open requests and all later ones. Any thread may call it."""
         self._closed = self._closed or reason
         if os.getpid() != self._pid:
