@@ -8,6 +8,7 @@ import pytest
 
 from saltern.contracts.errors import EngineLost, Overloaded, ReaderTooSlow
 from saltern.engine.local import LocalEngine
+from saltern.engine.thread import EngineThread
 from tests.engine.rig import Answer, make_request
 from tests.transport.hosting import collect, until
 
@@ -67,18 +68,22 @@ def test_the_runner_is_closed_once(rig, client):
 
 @pytest.mark.parametrize(("waited_s", "retry_after_s"), [(30, 8), (1000, 60)])
 def test_the_wait_after_a_refusal_follows_the_time_in_the_queue(
-    rig, monkeypatch, waited_s, retry_after_s
+    make_rig, monkeypatch, waited_s, retry_after_s
 ):
-    request = make_request(5)
+    rig, request, gate = make_rig(max_num_seqs=1), make_request(5), threading.Event()
     monkeypatch.setattr(time, "monotonic", lambda: request.created_s + waited_s)
     rig.run(request)
     monkeypatch.undo()
-    client = LocalEngine(rig.engine, max_queued_requests=0)
+    rig.runner.before_step = lambda: gate.wait(30)
+    thread = EngineThread(rig.engine, max_queued_requests=1)
 
     with pytest.raises(Overloaded) as caught:
-        asyncio.run(collect(client, request))
+        for stream in range(3):
+            thread.submit(request, lambda news: None, stream)
 
-    client.close()
+    thread.stop()
+    gate.set()
+    thread.wait()
     assert caught.value.retry_after_s == retry_after_s
 
 

@@ -219,6 +219,21 @@ def test_a_full_queue_refuses_at_once_all_but_what_was_accepted_before(start, al
     assert client.statistics().refused_requests == 1
 
 
+def test_a_burst_is_refused_only_beyond_the_free_slots(start):
+    client, permits = start(gated=True, max_num_seqs=4, max_queued_requests=1)
+
+    async def main():
+        first = asyncio.create_task(collect(client, make_request(5)))
+        await until(client, running=1)
+        burst = asyncio.create_task(collect_all(client, [make_request(5)] * 6))
+        while client.statistics().refused_requests < 2:
+            await asyncio.sleep(0.002)
+        permits.release(1000)
+        return [await first, *await burst]
+
+    assert [type(answer) for answer in run(main())] == [Answer] * 5 + [Overloaded] * 2
+
+
 def test_a_resumed_stream_ends_with_its_open_choices(client, alone):
     request = make_request(9, n=3, max_tokens=2)
     whole = alone(request)

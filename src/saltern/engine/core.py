@@ -74,10 +74,16 @@ class Engine:
         self._scheduler = Scheduler(self._cache, plan.capacity, self._cost, Line(clock), self.board)
         self._open: set[Group] = set()
         self._last_rules: Rules | None = None
+        self._places = self._scheduler.free_slots
 
     @property
     def idle(self) -> bool:
         return not self._open
+
+    @property
+    def places(self) -> int:
+        """Running requests plus free slots, which stays the same when a request takes a slot."""
+        return self._places
 
     @property
     def latest_queue_time_s(self) -> float:
@@ -132,8 +138,9 @@ class Engine:
         self.board.beat(self._hang_timeout_s + seconds)
 
     def post_usage(self) -> None:
-        pool = self._cache.pool
-        self.board.set_usage(self._scheduler.running_requests, pool.used, pool.cached)
+        pool, running = self._cache.pool, self._scheduler.running_requests
+        self._places = running + self._scheduler.free_slots
+        self.board.set_usage(running, pool.used, pool.cached)
 
     def load(self) -> Load:
         pool, running = self._cache.pool, self._scheduler.running_requests

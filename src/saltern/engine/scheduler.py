@@ -51,6 +51,10 @@ class Scheduler:
     def running_requests(self) -> int:
         return len({sequence.group for sequence in self._running})
 
+    @property
+    def free_slots(self) -> int:
+        return self._slots - len(self._running)
+
     def add(self, group: Group) -> None:
         if group.waiting[0].suspect:
             self._suspects[group] = None

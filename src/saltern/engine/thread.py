@@ -83,7 +83,7 @@ class EngineThread:
             self._thread.join()
 
     def _check_room(self) -> None:
-        queued = self._board.load().queued_requests
+        queued = len(self._groups) - self._engine.places
         if queued >= self._max_queued:
             self._board.count("refused_requests")
             # By then about a quarter of the queue has moved on.
