@@ -45,7 +45,7 @@ def test_a_reader_sees_whole_facts_and_keeps_them_when_the_writer_is_killed(boar
     assert (death.number, death.keys) == (1, (7, 2**63 - 1))
     assert reader.processes().deaths == (death,)
     assert reader.statistics().output_tokens >= max(seen)
-    assert (reader.heartbeat(), reader.load().queued_requests) == (None, 0)
+    assert (reader.heartbeat(), reader.load().queued_requests) == (None, 3)
     assert (tmp_path / "board").stat().st_mode & 0o777 == 0o600
 
 

@@ -56,6 +56,7 @@ def test_a_crash_is_logged_once_and_fails_every_request(rig, client, caplog):
 
     assert [type(error) for error in errors] == [EngineLost] * 3
     assert not health.ok and "MemoryError" in health.detail
+    asyncio.run(until(client, running=0, queued=0, blocks=0))
     assert [record.levelname for record in caplog.records] == ["ERROR"]
 
 
@@ -99,6 +100,7 @@ def test_health_fails_while_a_step_is_overdue_and_then_recovers(make_rig, monkey
         busy = await client.health()
         monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 1000)
         stuck = await client.health()
+        assert client.processes().phase == "stuck"
         permits.release(100)
         await task
         return busy, stuck, await client.health()

@@ -97,6 +97,8 @@ def test_the_first_fatal_error_wins_and_ends_open_calls(tiny_model, worker):
         assert not llm.shutdown_started
 
     assert (llm.fatal_error, llm.shutdown_started) == (first, True)
+    load = asyncio.run(llm.engine.load())
+    assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
     if worker:
         assert not Path(directory).exists()
         assert not command_line(pid)

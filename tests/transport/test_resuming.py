@@ -14,7 +14,16 @@ from saltern.transport.blame import MAX_KILLS
 from saltern.transport.client import SocketEngine
 from saltern.transport.resuming import ResumingEngine
 from tests.engine.rig import Answer, make_prompt, make_request
-from tests.transport.hosting import DEADLINE_S, Dies, collect, collect_all, make_info, run
+from tests.transport.hosting import (
+    DEADLINE_S,
+    Dies,
+    collect,
+    collect_all,
+    make_info,
+    run,
+    until,
+    wait_for,
+)
 
 MARK = 77  # no other prompt begins with it
 INNOCENTS = [make_request(4 + 3 * i, n=1 + i % 2, max_tokens=40, seed=i) for i in range(4)]
@@ -99,6 +108,7 @@ def test_a_request_that_ends_the_engine_twice_fails_alone(site, alone, cause, po
     assert [answer.exact() for answer in answers] == [alone(each).exact() for each in INNOCENTS]
     assert site.deaths == 2
     assert r"Request 'the\nculprit' has been given up" in caplog.text
+    wait_for(lambda: site.board.statistics().failed_requests == 1)
 
 
 def test_several_culprits_behind_several_frontends_take_no_innocent_with_them(site, alone):
@@ -114,6 +124,15 @@ def test_several_culprits_behind_several_frontends_take_no_innocent_with_them(si
     assert [type(error) for error in (first[2], *second[:2])] == [EngineError] * 3
     assert [a.exact() for a in (*first[:2], *second[2:])] == [alone(r).exact() for r in INNOCENTS]
     assert site.deaths <= 6
+
+
+def test_a_request_that_is_given_up_is_counted_though_its_client_then_hangs_up(site):
+    die_on_mark(site, 0, "crash")
+
+    with pytest.raises(EngineError, match="failed 2 times"):
+        run(collect(resuming(site), make_request([MARK])))
+
+    wait_for(lambda: site.board.statistics().failed_requests == 1)
 
 
 def test_one_crash_is_forgiven_even_alone(site, alone):
@@ -150,6 +169,7 @@ def test_requests_may_come_and_go_while_there_is_no_engine(site, alone):
         while (health := await client.health()).ok:
             await asyncio.sleep(0.002)
         assert "restarting" in health.detail
+        await until(client, running=0, queued=2, blocks=0)
         newcomer = asyncio.create_task(collect(client, INNOCENTS[2]))
         leaver.cancel()
         await asyncio.sleep(0.05)
@@ -159,6 +179,16 @@ def test_requests_may_come_and_go_while_there_is_no_engine(site, alone):
 
     assert [a.exact() for a in run(main())] == [alone(each).exact() for each in INNOCENTS[1:3]]
     assert client.statistics().length_choices == 3
+
+
+def test_requests_that_left_during_a_restart_are_not_counted_after_it(site):
+    client = SocketEngine(site.path, site.board)
+    die_at_steps(site, {3})
+
+    with pytest.raises(EngineLost):
+        run(collect(client, INNOCENTS[0]))
+
+    run(until(client, running=0, queued=0))
 
 
 def fatal(site):

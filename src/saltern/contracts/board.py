@@ -198,7 +198,8 @@ class Board:
     def record_death(self, cause: DeathCause, detail: str) -> Death:
         """Note who was in the step of an engine that has exited, and clear what it held.
 
-        The phase becomes `restarting`. Call it before the next engine starts.
+        The phase becomes `restarting`, and its open requests count as queued until the next
+        engine is ready. Call it before that one starts.
         """
         with self._lock:
             earlier = self.processes().deaths
@@ -216,7 +217,6 @@ class Board:
             )
             self._floats[_HEARTBEAT + 1] = 0.0
             self._integers[_HEARTBEAT + 2] = 0
-            self.set_open_requests(0)
             self.set_usage(0, 0, 0)
             return death
 

@@ -25,3 +25,6 @@ class EngineHost(Protocol):
 
     def abort(self, sink: Sink, stream: int) -> None:
         """Free a request, which may have ended. News from the step under way may still come."""
+
+    def count_failure(self) -> None:
+        """Count a request that its client has given up, for ending earlier engines."""

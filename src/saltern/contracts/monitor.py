@@ -48,7 +48,7 @@ class Statistics:
     stopped_choices: int  # finish reason "stop"
     length_choices: int  # finish reason "length"
     aborted_requests: int  # the caller left
-    failed_requests: int  # no token could be chosen
+    failed_requests: int  # no token could be chosen, or it kept ending the engine
     refused_requests: int  # Overloaded
     resumed_requests: int  # once for each restart that a request lives through
     preemptions: int  # times that a sequence lost its blocks

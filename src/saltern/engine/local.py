@@ -75,7 +75,10 @@ class LocalEngine:
 
     def processes(self) -> Processes:
         facts, reason = self.board.processes(), self._thread.why_stopped
-        return facts if reason is None else replace(facts, phase="fatal", detail=reason)
+        if reason is not None:
+            return replace(facts, phase="fatal", detail=reason)
+        health = self.board.health()  # there is no supervisor to notice a stuck step
+        return facts if health.ok else replace(facts, phase="stuck", detail=health.detail)
 
     def stop(self, reason: str = SHUT_DOWN) -> None:
         """Fail open and later requests at once, even if a step is stuck. The first reason stays."""
@@ -90,6 +93,8 @@ class LocalEngine:
 
     def _send(self, news: News) -> None:
         """Wake each event loop once, however many of its requests have news."""
+        if news and isinstance(news[0][1], EngineLost):  # nothing resumes them here
+            self.board.set_open_requests(0)
         mail: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
         for stream, item in news:
             if (reader := self._readers.get(stream)) is not None:

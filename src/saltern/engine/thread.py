@@ -39,6 +39,7 @@ class EngineThread:
         self._addresses: dict[Group, _Address] = {}
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
+        self._board.set_open_requests(0)  # those of an earlier engine are submitted again
         engine.rest(_IDLE_BEAT_S)
         self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
         self._thread.start()
@@ -67,6 +68,9 @@ class EngineThread:
 
     def abort(self, sink: Sink, stream: int) -> None:
         self._inbox.put(partial(self._abort, (sink, stream)))
+
+    def count_failure(self) -> None:
+        self._inbox.put(partial(self._board.count, "failed_requests"))
 
     def stop(self, reason: str = SHUT_DOWN) -> None:
         """Refuse new requests, and end after the step in progress. The first reason stays."""
@@ -108,8 +112,7 @@ class EngineThread:
             lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])
             self._groups.clear()
             self._addresses.clear()
-            self._board.set_open_requests(0)
-            self._board.set_usage(0, 0, 0)
+            self._board.set_usage(0, 0, 0)  # the requests stay counted, as they may be resumed
             for sink, news in lost.items():
                 sink(news)
             self._engine.close()

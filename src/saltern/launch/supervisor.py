@@ -178,6 +178,8 @@ class Supervisor:
         finally:
             for child in self._children():
                 child.end()
+            self._board.set_open_requests(0)
+            self._board.set_usage(0, 0, 0)
 
     def _children(self) -> list[Child]:
         engine = None if self._engine is None else self._engine.child

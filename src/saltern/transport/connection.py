@@ -15,7 +15,7 @@ from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow, Sal
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
-from saltern.transport.messages import Abort, Failure, Goodbye, Hello, Item, Update
+from saltern.transport.messages import Abort, Failure, GivenUp, Goodbye, Hello, Item, Update
 
 _READ_BYTES = 2**16
 _REDIAL_S = 0.02
@@ -77,6 +77,10 @@ class Connection:
                     return
         finally:
             self._abort(number)
+
+    def report_given_up(self) -> None:
+        """Call it after `greeting`."""
+        self._write(messages.pack(GivenUp()))
 
     def close(self, error: EngineError) -> None:
         """Fail what is open. Only its loop may call this, unless that loop is closed."""

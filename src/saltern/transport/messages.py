@@ -29,6 +29,13 @@ class Abort(Struct, array_like=True, tag=2):
     stream: int
 
 
+class GivenUp(Struct, array_like=True, tag=6):
+    """A request will not be resumed. Only the engine may write to the statistics."""
+
+
+FromClient = Submit | Abort | GivenUp
+
+
 class Hello(Struct, array_like=True, tag=3):
     """The engine's first message."""
 
@@ -82,7 +89,7 @@ class _Lists(Struct, frozen=True):
         return replace(request, sampling=replace(request.sampling, **msgspec.structs.asdict(self)))
 
 
-_FROM_CLIENT: Decoder[Submit | Abort] = Decoder(Submit | Abort)
+_FROM_CLIENT: Decoder[FromClient] = Decoder(FromClient)
 _FROM_ENGINE: Decoder[Hello | Update | Goodbye] = Decoder(Hello | Update | Goodbye)
 _REQUEST, _LISTS = Decoder(Request), Decoder(_Lists)
 
@@ -102,7 +109,7 @@ def pack_update(items: list[Item]) -> bytes:
         return pack(Update([(items[0][0], failure)]))
 
 
-def decode_from_client(payload: bytes | bytearray) -> Submit | Abort:
+def decode_from_client(payload: bytes | bytearray) -> FromClient:
     return _decode(_FROM_CLIENT, payload)
 
 

@@ -27,6 +27,7 @@ class ResumingEngine(SocketEngine):
                     # An engine has greeted us, so the deaths of all before it are on the board.
                     if verdict := blame.review(self.processes().deaths):
                         logger.error("Request %a has been given up. %s", request.id, verdict)
+                        connection.report_given_up()
                         raise EngineError(verdict)
                     attempt = journal.next_try(suspect=blame.suspect)
                     async with aclosing(connection.generate(attempt)) as deltas:

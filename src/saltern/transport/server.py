@@ -17,7 +17,16 @@ from saltern.contracts.errors import EngineError, EngineLost, SalternError
 from saltern.contracts.host import EngineHost, News
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
-from saltern.transport.messages import Abort, Failure, Goodbye, Hello, Item, Submit
+from saltern.transport.messages import (
+    Abort,
+    Failure,
+    FromClient,
+    GivenUp,
+    Goodbye,
+    Hello,
+    Item,
+    Submit,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -174,12 +183,15 @@ class _Peer:
         for stream in streams:
             self._engine.abort(self, stream)
 
-    def _handle(self, received: list[Submit | Abort]) -> None:
+    def _handle(self, received: list[FromClient]) -> None:
         verdicts: list[Item] = []
         for message in received:
             if isinstance(message, Abort):
                 self._forget(message.stream)
                 self._engine.abort(self, message.stream)
+                continue
+            if isinstance(message, GivenUp):
+                self._engine.count_failure()
                 continue
             if message.stream <= self._last_stream:
                 raise ProtocolError(f"Stream {message.stream} is not new.")
