@@ -9,6 +9,7 @@ import pytest
 from saltern.contracts.errors import EngineLost, Overloaded, ReaderTooSlow
 from saltern.engine.local import LocalEngine
 from saltern.engine.thread import EngineThread
+from saltern.frontends.probe import probe
 from tests.engine.rig import Answer, make_request
 from tests.transport.hosting import collect, until
 
@@ -110,6 +111,14 @@ def test_health_fails_while_a_step_is_overdue_and_then_recovers(make_rig, monkey
 
     assert (busy.ok, stuck.ok, recovered.ok) == (True, False, True)
     assert "stuck" in stuck.detail
+
+
+def test_a_probe_whose_own_step_never_ends_does_not_pass_for_busy(client, gate, monkeypatch):
+    monkeypatch.setattr("saltern.frontends.probe._GIVE_UP_S", 1)
+
+    health = asyncio.run(probe(client, client))
+
+    assert not health.ok and "computed nothing" in health.detail
 
 
 def test_an_idle_engine_keeps_beating(client):

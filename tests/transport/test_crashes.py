@@ -7,12 +7,13 @@ import pytest
 from saltern import LLM
 from saltern.contracts.errors import EngineError
 from tests.engine.rig import make_request
-from tests.transport.hosting import collect_all, run
+from tests.transport.hosting import collect_all, run, wait_for
 
 # Python runs this as a worker starts. A prompt's first token picks what its 30th position does.
 DEFECT = """
 import ctypes, resource, time
 from saltern.backends.cpu.runner import CpuRunner
+from saltern.engine import core
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 sound = CpuRunner.forward
@@ -24,7 +25,12 @@ def forward(self, slices):
             FAULTS[piece.tokens[0]]()
     sound(self, slices)
 
-CpuRunner.forward = forward
+def add_drafts(step, *rest, sound=core.add_drafts):
+    if any(piece.tokens[0] == 4 and piece.stop > 30 for piece in step.slices):
+        raise IndexError
+    sound(step, *rest)
+
+CpuRunner.forward, core.add_drafts = forward, add_drafts
 """
 
 
@@ -39,7 +45,9 @@ def llm(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("first_token", "cause"), [(1, "SIGSEGV"), (2, "status 1"), (3, "no sign of life")]
+    ("first_token", "cause"),
+    [(1, "SIGSEGV"), (2, "status 1"), (3, "no sign of life"), (4, "status 1")],
+    ids=["signal", "exception", "hang", "exception in planning"],
 )
 def test_a_request_that_ends_the_worker_twice_fails_alone(llm, first_token, cause):
     innocents = [make_request(5 + i, n=1 + i, max_tokens=60, seed=i) for i in range(3)]
@@ -53,3 +61,21 @@ def test_a_request_that_ends_the_worker_twice_fails_alone(llm, first_token, caus
     assert [answer.exact() for answer in answers] == expected
     assert llm.served.monitor.processes().engine_restarts == restarts + 2
     assert asyncio.run(llm.engine.health()).ok and llm.fatal_error is None
+
+
+def test_a_step_that_hangs_is_unhealthy_until_its_engine_is_replaced(llm):
+    processes = llm.served.monitor.processes
+    restarts = processes().engine_restarts
+
+    async def main():
+        stream, seen = llm.engine.generate(make_request([3] * 40)), []
+        await anext(stream)
+        while processes().engine_restarts == restarts:
+            if not (health := await llm.engine.health()).ok:
+                seen.append(health.detail)
+            await asyncio.sleep(0.005)
+        await stream.aclose()
+        return seen
+
+    assert "stuck" in run(main())[0]
+    wait_for(lambda: llm.health_generate().ok)

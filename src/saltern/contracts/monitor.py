@@ -62,7 +62,7 @@ class Statistics:
     request_time_s: Histogram  # of requests that finished
     prompt_length: Histogram  # tokens, per request
     output_length: Histogram  # tokens, per finished choice
-    step_tokens: Histogram  # tokens computed, per step
+    step_tokens: Histogram  # tokens computed, per finished step
 
 
 class EngineMonitor(Protocol):

@@ -123,14 +123,14 @@ class Engine:
         if self.idle:
             return []
         started_s = self._clock()
-        step = self._scheduler.schedule()
-        if self._speculative:
-            add_drafts(step, self._cache, self._cost)
+        step = self._plan()
         self._announce(step)
         self._runner.forward(step.slices)
         events = self._record(step)
         self.rest()  # not after an exception, so that the board names who was there
-        self._cost.observe(step.work, self._clock() - started_s)
+        work = step.work
+        self._cost.observe(work, self._clock() - started_s)
+        self.board.observe("step_tokens", work.stream_rows + work.prompt_rows)
         return events
 
     def rest(self, seconds: float = 0.0) -> None:
@@ -158,13 +158,22 @@ class Engine:
             self.abort(group)
         self._runner.close()
 
+    def _plan(self) -> Step:
+        try:
+            step = self._scheduler.schedule()
+            if self._speculative:
+                add_drafts(step, self._cache, self._cost)
+        except Exception:  # with nobody to blame, one request could end engine after engine
+            keys = {group.request.key for group in self._scheduler.contenders}
+            self.board.beat(self._hang_timeout_s, keys)
+            raise
+        return step
+
     def _announce(self, step: Step) -> None:
-        work = step.work
-        slack_s = _SLOWEST_STEP * self._cost.seconds(work) + self._cold_start_s
+        slack_s = _SLOWEST_STEP * self._cost.seconds(step.work) + self._cold_start_s
         self._cold_start_s = 0.0
         keys = {sequence.group.request.key for sequence in step.sequences}
         self.board.beat(self._hang_timeout_s + slack_s, keys)
-        self.board.observe("step_tokens", work.stream_rows + work.prompt_rows)
         self.post_usage()
 
     def _record(self, step: Step) -> list[Event]:

@@ -55,6 +55,13 @@ class Scheduler:
     def free_slots(self) -> int:
         return self._slots - len(self._running)
 
+    @property
+    def contenders(self) -> set[Group]:
+        """The requests that are considered for a step."""
+        if self._suspects:
+            return {next(iter(self._suspects))}
+        return {*self._turns, *(sequence.group for sequence in self._running)}
+
     def add(self, group: Group) -> None:
         if group.waiting[0].suspect:
             self._suspects[group] = None
