@@ -65,6 +65,12 @@ def test_health_follows_the_phase_the_heartbeat_and_draining(board):
     assert "draining" in board.health().detail
 
 
+def test_its_file_needs_no_more_disk_later(board, tmp_path):
+    file = (tmp_path / "board").stat()
+
+    assert file.st_blocks * 512 >= file.st_size
+
+
 def test_the_first_fatal_error_stays(board):
     board.update(phase="fatal", detail="first")
 

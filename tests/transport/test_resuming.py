@@ -191,6 +191,17 @@ def test_requests_that_left_during_a_restart_are_not_counted_after_it(site):
     run(until(client, running=0, queued=0))
 
 
+def test_a_socket_server_that_fails_takes_its_engine_with_it(site, alone, monkeypatch):
+    def fail_once(payload):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr("saltern.transport.messages.decode_from_client", fail_once)
+
+    assert run(collect(resuming(site), INNOCENTS[0])).exact() == alone(INNOCENTS[0]).exact()
+    assert site.deaths == 1
+
+
 def fatal(site):
     site.restarts = False
     site.board.update(phase="fatal", detail="The engine cannot be restarted.")

@@ -53,7 +53,7 @@ _PARTS = {
 _AT = dict(zip(_PARTS, accumulate(_PARTS.values(), initial=0), strict=False))
 _HEARTBEAT, _LOAD, _VERSION, _KEYS = (_AT[n] for n in ("heartbeat", "load", "version", "keys"))
 _WORDS_BYTES = 8 * sum(_PARTS.values())
-_PAGE_BYTES = 2**20  # holds the longest facts as JSON; only what is written takes memory
+_PAGE_BYTES = 2**20  # holds the longest facts as JSON
 _PAGE_HEADER = struct.Struct("=II")  # the length and CRC of that JSON
 _SIZE_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
 
@@ -88,7 +88,8 @@ class Board:
     @classmethod
     def create(cls, path: Path) -> Self:
         path.touch(mode=0o600, exist_ok=False)
-        os.truncate(path, _SIZE_BYTES)
+        with path.open("r+b") as file:  # on a full disk, a write to a sparse file would be SIGBUS
+            os.posix_fallocate(file.fileno(), 0, _SIZE_BYTES)
         return cls(path)
 
     # Anyone reads.

@@ -28,3 +28,6 @@ class EngineHost(Protocol):
 
     def count_failure(self) -> None:
         """Count a request that its client has given up, for ending earlier engines."""
+
+    def stop(self, reason: str) -> None:
+        """End every request with EngineLost, after the step under way."""

@@ -39,6 +39,11 @@ class Directory:
     def vocabulary(self) -> Path:
         return self.path / "vocabulary.msgpack"
 
+    def unusable(self, error: OSError) -> SalternError:
+        return SalternError(
+            f"Cannot make {self.path}: {error.strerror}. Set TMPDIR to a writable folder with room."
+        )
+
 
 class Lease:
     """Makes a directory that only this user can enter, and that cannot outlive this process."""
@@ -63,9 +68,7 @@ class Lease:
             path.mkdir(0o700)
         except OSError as error:
             self._dismiss_janitor()
-            raise SalternError(
-                f"Cannot make {path}: {error.strerror}. Set TMPDIR to a writable folder."
-            ) from None
+            raise self.directory.unusable(error) from None
         self._lock = os.open(path, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_SH)  # systemd-tmpfiles spares a locked directory
 

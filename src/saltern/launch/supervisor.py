@@ -46,7 +46,10 @@ class Supervisor:
         with ExitStack() as held:
             self._lease = held.enter_context(closing(Lease()))
             self.directory = self._lease.directory
-            self._board = Board.create(self.directory.board)
+            try:
+                self._board = Board.create(self.directory.board)
+            except OSError as error:
+                raise self.directory.unusable(error) from None
             # Every engine inherits it, so a frontend can connect while there is none.
             self._socket = held.enter_context(socket.socket(socket.AF_UNIX))
             self._socket.bind(bytes(self.directory.socket))
@@ -111,6 +114,11 @@ class Supervisor:
     def _look(self, elapsed_s: float, on_ready: Callable[[], None]) -> None:
         if self._plan.listener is not None:  # else the process has children of its user's
             _reap_orphans(self._children())
+        if not self.directory.socket.exists():  # no frontend could ever connect again
+            raise SalternError(
+                f"{self.directory.socket} has been removed. "
+                "Set TMPDIR to a folder that nothing empties."
+            )
         self._frontends.look()
         if self._engine is None:
             if self._preparer is None or not self._preparer.ready:

@@ -42,8 +42,8 @@ def main(parent: Parent) -> int:
             write_facts(directory.engine_info, info)
     gc.freeze()  # what exists now lives for good: spare the collector from walking it
     thread = EngineThread(engine, max_queued_requests=options.max_queued_requests)
+    parent.send(ready=True)  # first, or a request's crash could pass for a failure to load
     EngineServer(thread, info, socket.socket(fileno=settings["listener"]))
-    parent.send(ready=True)
     thread.wait()
     return 1  # only a failure ends that thread
 

@@ -38,7 +38,10 @@ _ACCEPT_PAUSE_S = 0.1
 
 
 class EngineServer:
-    """Serves until it is closed or its engine is lost. Then it closes `listener` and hangs up."""
+    """Serves until it is closed or its engine is lost. Then it closes `listener` and hangs up.
+
+    If it fails, it stops the engine, which would otherwise look healthy and serve nobody.
+    """
 
     def __init__(self, engine: EngineHost, info: EngineInfo, listener: socket.socket) -> None:
         self._engine = engine
@@ -67,6 +70,9 @@ class EngineServer:
         try:
             while not self._closing and not any(p.engine_lost for p in self._peers.values()):
                 self._turn()
+        except Exception as error:
+            logger.exception("The engine's socket server has failed.")
+            self._engine.stop(f"The engine's socket server has failed with {type(error).__name__}.")
         finally:
             self._listener.close()  # first, so that a client which dials again finds the next one
             for peer in self._peers.values():
