@@ -22,7 +22,7 @@ from tests.tiny import make_tiny
 CAPACITY = Capacity(
     max_model_len=16, max_slices=1, max_rows=3, max_wanted=1, block_size=16, blocks=1
 )
-DIGEST_BYTES, TRAILER_BYTES = 32, 76
+TRAILER_BYTES = 76
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +94,5 @@ def test_a_pack_with_a_damaged_trailer_is_made_again(cache, data):
     with allocating_under(16 * 2**20):
         again = run(source)
 
-    assert again[1] == logits
-    if hurt[:-DIGEST_BYTES] != sound[:-DIGEST_BYTES]:  # nothing vouches for the digest itself
-        assert (again[0], pack.read_bytes()) == (fingerprint, sound)
+    assert again == (fingerprint, logits)
+    assert pack.read_bytes() == sound
