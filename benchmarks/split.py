@@ -1,0 +1,65 @@
+"""Measure what it costs to run the engine in a process of its own.
+
+Both servers stay up and take turns, each going first in every other round. The cost is a few
+percent at most, which is less than a shared machine drifts, so each is judged against its pair.
+"""
+
+import math
+import statistics
+import sys
+from collections.abc import Sequence
+
+from benchmarks.arguments import common_parser, count
+from benchmarks.contenders import Setup, saltern_command
+from benchmarks.process import running
+from saltern.contracts.errors import SalternError
+from saltern.launch.timing import Target, time_workload
+from saltern.launch.workloads import WARM_UP, WORKLOADS
+
+
+def describe(ratios: Sequence[float]) -> str:
+    """The geometric mean and its standard error."""
+    logs = [math.log(ratio) for ratio in ratios]
+    error = statistics.stdev(logs) / math.sqrt(len(logs))
+    return f"{math.expm1(statistics.mean(logs)):+.1%} ± {error:.1%}"
+
+
+def measure(setup: Setup, bits: int, rounds: int) -> None:
+    whole_command = [
+        *(sys.executable, "-m", "benchmarks.one_process", "--model", setup.model),
+        *("--threads", str(setup.threads), "--bits", str(bits)),
+    ]
+    with running(whole_command) as whole, running(saltern_command(setup, bits=bits)) as split:
+        targets = [Target(url=whole.url), Target(url=split.url)]
+        for target in targets:
+            time_workload(target, WARM_UP)
+        print(f"| {bits} bits | One process, best s | Split, best s | Extra time |")
+        print("| --- | --- | --- | --- |")
+        every_ratio = []
+        for name, workload in WORKLOADS.items():
+            walls_s: list[list[float]] = [[], []]
+            for number in range(rounds):
+                for side in (number % 2, 1 - number % 2):
+                    walls_s[side].append(time_workload(targets[side], workload).wall_s)
+            ratios = [split_s / whole_s for whole_s, split_s in zip(*walls_s, strict=True)]
+            every_ratio += ratios
+            best = " | ".join(f"{min(side):.3f}" for side in walls_s)
+            print(f"| {name} | {best} | {describe(ratios)} |", flush=True)
+        print(f"| all | | | {describe(every_ratio)} |")
+
+
+def main() -> None:
+    parser = common_parser("split", __doc__, bits=[16])
+    parser.add_argument("--rounds", type=count, default=10, help="default: %(default)s")
+    given = parser.parse_args()
+    if given.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    for bits in given.bits:
+        measure(Setup(model=given.model, threads=given.threads), bits, given.rounds)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SalternError as error:
+        sys.exit(f"error: {error}")
