@@ -30,6 +30,7 @@ class Child:
         settings: Mapping[str, object],
         descriptors: Sequence[int],
         progress: Progress,
+        variables: Mapping[str, str],
     ) -> None:
         self.ready = False
         self.error: SalternError | None = None  # why it gave up
@@ -44,7 +45,7 @@ class Child:
                 [sys.executable, "-P", "-m", "saltern.launch.bootstrap", module],
                 stdin=theirs.fileno(),
                 pass_fds=descriptors,
-                env=_environment(),
+                env=_environment(variables),
                 process_group=0,  # Ctrl-C is for the supervisor alone
             )
             undo.pop_all()
@@ -117,8 +118,10 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status}"
 
 
-def _environment() -> dict[str, str]:
-    return os.environ | {
+def _environment(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {
+        **defaults,
+        **os.environ,
         "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would take cores from the kernels
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # the same saltern as here
     }

@@ -213,9 +213,15 @@ class Supervisor:
             "model_options": dataclasses.asdict(plan.model_options),
             "engine_options": dataclasses.asdict(plan.engine_options),
         }
+        # After a crowd, Python's own allocator keeps three times as much memory as the system's.
+        variables = {"PYTHONMALLOC": "malloc"} if role == "frontend" else {}
         try:
             return Child(
-                f"saltern.launch.{role}", {**shared, **settings}, descriptors, plan.progress
+                f"saltern.launch.{role}",
+                {**shared, **settings},
+                descriptors,
+                plan.progress,
+                variables,
             )
         except OSError as error:
             raise SalternError(f"Cannot start a process: {error}") from None
