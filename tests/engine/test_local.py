@@ -1,16 +1,17 @@
-"""The engine on its thread, through the EngineClient protocol."""
+"""The engine on its thread. What every client promises is in tests/transport/test_clients.py."""
 
 import asyncio
-import math
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from saltern.contracts.errors import EngineError, InvalidRequest
+from saltern.contracts.errors import EngineLost, Overloaded, ReaderTooSlow
 from saltern.engine.local import LocalEngine
+from saltern.engine.thread import EngineThread
+from saltern.frontends.probe import probe
 from tests.engine.rig import Answer, make_request
+from tests.transport.hosting import collect, until
 
 LONG = make_request(40, n=4, max_tokens=400)
 
@@ -36,112 +37,6 @@ def gate(rig, client):
     permits.release(10_000)
 
 
-async def collect(client, request):
-    return Answer([delta async for delta in client.generate(request)])
-
-
-async def until(client, **wanted):
-    deadline = time.monotonic() + 30
-    while True:
-        load = await client.load()
-        now = {"running": load.running_requests, "queued": load.queued_requests}
-        if wanted.items() <= (now | {"blocks": load.used_kv_blocks}).items():
-            return
-        assert time.monotonic() < deadline, load
-        await asyncio.sleep(0.002)
-
-
-def test_several_event_loops_and_equal_ids_do_not_mix(client, alone):
-    batches = [[make_request(3 + 5 * i + j, n=2, seed=j) for j in range(3)] for i in range(3)]
-
-    async def serve(requests):
-        return await asyncio.gather(*(collect(client, request) for request in requests))
-
-    with ThreadPoolExecutor(3) as threads:
-        results = list(threads.map(lambda batch: asyncio.run(serve(batch)), batches))
-
-    for requests, answers in zip(batches, results, strict=True):
-        assert [a.exact() for a in answers] == [alone(r).exact() for r in requests]
-    load = asyncio.run(client.load())
-    assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
-
-
-def test_closing_a_stream_frees_its_work(rig, client, gate):
-    async def main():
-        gate.release(4)
-        stream = client.generate(LONG)
-        await anext(stream)
-        await stream.aclose()
-        gate.release(1)
-        await until(client, running=0, queued=0, blocks=0)
-
-    asyncio.run(main())
-    assert len(rig.runner.steps) <= 5
-
-
-def test_status_answers_during_a_step_and_cancelling_frees_prefill_and_queue(rig, client, gate):
-    async def main():
-        tasks = [asyncio.create_task(collect(client, LONG))]
-        await until(client, running=1)
-        tasks += [asyncio.create_task(collect(client, LONG)) for _ in range(5)]
-        await until(client, running=1, queued=5)
-        assert (await client.health()).ok
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        gate.release(1)
-        await until(client, running=0, queued=0, blocks=0)
-
-    asyncio.run(main())
-    assert len(rig.runner.steps) == 1
-
-
-def test_a_closed_event_loop_loses_only_its_own_work(rig, client, gate):
-    loop, stream = asyncio.new_event_loop(), client.generate(LONG)
-    gate.release(3)
-    loop.run_until_complete(anext(stream))
-    loop.close()
-    gate.release(1)
-
-    asyncio.run(until(client, running=0, queued=0, blocks=0))
-
-    gate.release(100)
-    assert len(asyncio.run(collect(client, make_request(5))).tokens()) == 8
-
-
-@pytest.mark.parametrize(
-    ("param", "bad"),
-    [
-        ("prompt", make_request([])),
-        ("prompt", make_request(513, max_tokens=0)),
-        ("prompt", make_request([49152])),
-        ("prompt", make_request([-3])),
-        ("prompt", make_request([1.5])),
-        ("max_tokens", make_request(512, max_tokens=2)),
-        ("max_tokens", make_request(5, max_tokens=-1)),
-        ("min_tokens", make_request(5, min_tokens=9)),
-        ("n", make_request(5, n=0)),
-        ("n", make_request(5, n=129)),
-        ("logprobs", make_request(5, logprobs=21)),
-        ("prompt_logprobs", make_request(5, prompt_logprobs=-1)),
-        ("seed", make_request(5, seed=2**64)),
-        ("temperature", make_request(5, temperature=math.nan)),
-        ("logit_bias", make_request(5, logit_bias=((49152, 1.0),))),
-        ("logit_bias", make_request(5, logit_bias=((1, math.inf),))),
-        ("stop_token_ids", make_request(5, stop_token_ids=(-3,))),
-        ("stop", make_request(5, stop=("",))),
-        ("stop", make_request(5, stop=("\ud83e",))),
-        ("stop", make_request(5, stop=("a",) * 65)),
-    ],
-)
-def test_a_request_that_does_not_fit_is_refused_by_name(client, param, bad):
-    with pytest.raises(InvalidRequest) as caught:
-        asyncio.run(collect(client, bad))
-
-    assert caught.value.param == param
-    assert asyncio.run(collect(client, make_request(5, max_tokens=1))).ending()[0] == "length"
-
-
 def test_extreme_settings_within_range_are_served(client):
     extremes = [{"top_k": 10**30}, {"seed": 2**64 - 1}, {"temperature": 1e-300}, {"top_p": 0.0}]
 
@@ -160,23 +55,127 @@ def test_a_crash_is_logged_once_and_fails_every_request(rig, client, caplog):
     rig.runner.before_step = crash
     errors, health = asyncio.run(main())
 
-    assert [type(error) for error in errors] == [EngineError] * 3
+    assert [type(error) for error in errors] == [EngineLost] * 3
     assert not health.ok and "MemoryError" in health.detail
+    asyncio.run(until(client, running=0, queued=0, blocks=0))
     assert [record.levelname for record in caplog.records] == ["ERROR"]
 
 
-def test_close_fails_open_and_later_requests_and_closes_the_runner_once(rig, client):
+def test_the_runner_is_closed_once(rig, client):
+    client.close()
+    client.close()
+
+    assert rig.runner.closed == 1
+
+
+@pytest.mark.parametrize(("waited_s", "retry_after_s"), [(30, 8), (1000, 60)])
+def test_the_wait_after_a_refusal_follows_the_time_in_the_queue(
+    make_rig, monkeypatch, waited_s, retry_after_s
+):
+    rig, request, gate = make_rig(max_num_seqs=1), make_request(5), threading.Event()
+    monkeypatch.setattr(time, "monotonic", lambda: request.created_s + waited_s)
+    rig.run(request)
+    monkeypatch.undo()
+    rig.runner.before_step = lambda: gate.wait(30)
+    thread = EngineThread(rig.engine, max_queued_requests=1)
+
+    with pytest.raises(Overloaded) as caught:
+        for stream in range(3):
+            thread.submit(request, lambda news: None, stream)
+
+    thread.stop()
+    gate.set()
+    thread.wait()
+    assert caught.value.retry_after_s == retry_after_s
+
+
+def test_health_fails_while_a_step_is_overdue_and_then_recovers(make_rig, monkeypatch):
+    rig, permits = make_rig(hang_timeout_s=100), threading.Semaphore(0)
+    rig.runner.before_step = lambda: permits.acquire(timeout=30)
+    client, monotonic = LocalEngine(rig.engine), time.monotonic
+
     async def main():
-        stream = client.generate(make_request(5, n=64, max_tokens=500))
-        await anext(stream)
-        client.close()
-        client.close()
-        with pytest.raises(EngineError, match="shut down"):
-            async for _ in stream:
-                pass
-        with pytest.raises(EngineError, match="shut down"):
-            await collect(client, LONG)
-        assert not (await client.health()).ok
+        task = asyncio.create_task(collect(client, make_request(5)))
+        await until(client, running=1)
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 50)
+        busy = await client.health()
+        monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 1000)
+        stuck = await client.health()
+        assert client.processes().phase == "stuck"
+        permits.release(100)
+        await task
+        return busy, stuck, await client.health()
+
+    busy, stuck, recovered = asyncio.run(main())
+    client.close()
+
+    assert (busy.ok, stuck.ok, recovered.ok) == (True, False, True)
+    assert "stuck" in stuck.detail
+
+
+def test_a_probe_whose_own_step_never_ends_does_not_pass_for_busy(client, gate, monkeypatch):
+    monkeypatch.setattr("saltern.frontends.probe._GIVE_UP_S", 1)
+
+    health = asyncio.run(probe(client, client))
+
+    assert not health.ok and "computed nothing" in health.detail
+
+
+def test_an_idle_engine_keeps_beating(client):
+    first, deadline = client.board.heartbeat(), time.monotonic() + 30
+
+    while client.board.heartbeat().began_s < first.began_s + 0.5:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+    assert asyncio.run(client.health()).ok
+
+
+def test_stopping_fails_requests_without_waiting_for_a_stuck_step(client, gate):
+    async def main():
+        task = asyncio.create_task(collect(client, LONG))
+        await until(client, running=1)
+        client.stop("The first reason.")
+        client.stop("The second reason.")
+        with pytest.raises(EngineLost, match="first reason"):
+            await task
 
     asyncio.run(main())
-    assert rig.runner.closed == 1
+    facts = client.processes()
+    assert (facts.phase, facts.detail) == ("fatal", "The first reason.")
+
+
+def test_a_request_that_leaves_is_counted_and_gets_no_further_step(rig, client, gate):
+    async def main():
+        stream = client.generate(LONG)
+        await anext(stream)
+        await until(client, running=1)
+        await stream.aclose()
+        gate.release(100)
+        await until(client, running=0, queued=0, blocks=0)
+
+    asyncio.run(main())
+    assert (len(rig.runner.steps), client.statistics().aborted_requests) == (1, 1)
+
+
+def test_a_reader_whose_event_loop_is_blocked_is_cut_off_alone(client, alone, monkeypatch):
+    monkeypatch.setattr("saltern.contracts.backlog.MAX_UNREAD_BYTES", 20_000)
+
+    async def main():
+        stream, read = client.generate(LONG), []
+        await anext(stream)
+        deadline = time.monotonic() + 30
+        while not client.statistics().aborted_requests:
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+        await until(client, running=0, queued=0, blocks=0)
+        with pytest.raises(ReaderTooSlow, match="waiting to be read"):
+            async for delta in stream:
+                read.append(delta)
+        return Answer(read), await collect(client, make_request(5))
+
+    cut, other = asyncio.run(main())
+
+    assert 0 < len(cut.deltas) < 40
+    assert cut.tokens() == alone(LONG).tokens()[: len(cut.tokens())]
+    assert other.ending() == ("length", None)
