@@ -12,7 +12,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import CONTENDERS, OPENVINO, OURS, QUANTIZATIONS, Contender, Setup
+from benchmarks.contenders import CONTENDERS, LLAMA_CPP, OURS, QUANTIZATIONS, Contender, Setup
 from benchmarks.results import DEFAULT_FILE, Results, latest_runs
 from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
@@ -52,7 +52,7 @@ def select(arguments: argparse.Namespace) -> list[Contender]:
     possible = [
         each
         for each in CONTENDERS
-        if each.bits in arguments.bits and not (arguments.avx2 and each.server == OPENVINO)
+        if each.bits in arguments.bits and (not arguments.avx2 or each.server in (OURS, LLAMA_CPP))
     ]
     for glob in arguments.contenders:
         if not any(fnmatch(each.name, glob) for each in possible):

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import llama_cpp, openvino_peer
+from benchmarks import llama_cpp, openvino_peer, vllm_peer
 from benchmarks.gguf_export import gguf_file
 from benchmarks.process import running
 from saltern.launch.timing import Target, time_workload
 from saltern.launch.workloads import Workload
 
-OURS, LLAMA_CPP, OPENVINO = "saltern", "llama.cpp", "OpenVINO"
+OURS, LLAMA_CPP, OPENVINO, VLLM = "saltern", "llama.cpp", "OpenVINO", "vLLM"
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}
 GGUF_TYPES = {16: ("F16", "BF16"), 8: ("Q8_0",), 4: ("Q4_0",)}
 
@@ -56,6 +56,10 @@ def _openvino_command(setup: Setup, *, bits: int) -> list[str]:
     return openvino_peer.worker_command(setup.model, bits, setup.threads)
 
 
+def _vllm_command(setup: Setup) -> list[str]:
+    return vllm_peer.server_command(setup.model, setup.threads)
+
+
 @contextmanager
 def _over_http(command: Sequence[str]) -> Iterator[Timer]:
     with running(command) as server:
@@ -76,6 +80,8 @@ def _contenders(bits: int) -> Iterator[Contender]:
     name = f"openvino-{openvino_peer.FORMATS[bits]}"
     prepare = partial(_openvino_command, bits=bits)
     yield Contender(name, OPENVINO, bits, prepare, openvino_peer.pipeline)
+    if bits == 16:
+        yield Contender("vllm-bf16", VLLM, bits, _vllm_command, _over_http)
     for precision in GGUF_TYPES[bits]:
         for suffix, setting in _LLAMA_SETTINGS.items():
             name, flags = f"llama-{precision.lower()}{suffix}", ["-np", "16", "-c", "32768"]
