@@ -81,7 +81,7 @@ class Limits:
         function = self._library[dot]
         function.restype = ctypes.c_double
         data = ctypes.c_void_p(self._memory.address)
-        return self._rate(lambda _: 2 * function(data, ctypes.create_string_buffer(1024), 100_000))
+        return self._rate(lambda _: 2 * function(data, ctypes.create_string_buffer(2048), 100_000))
 
     def _rate(self, work: Callable[[int], float]) -> float:
         started = time.perf_counter()

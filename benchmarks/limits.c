@@ -1,5 +1,5 @@
 // What one thread of this machine can do at best. kernels.py calls these from several at once.
-#include "vector.h"
+#include "fixed.h"
 
 // Reads four streams, as the products do: one alone does not reach the memory's bandwidth.
 float read_memory(const float *from, size_t bytes) {
@@ -12,36 +12,44 @@ float read_memory(const float *from, size_t bytes) {
 }
 
 // These two run a tier's dot instructions on cached data with nothing else to do, and return how
-// many multiplications that was.
+// many multiplications that was. With too narrow a tile they would measure the loads instead.
 double dot_int16(const int16_t *data, float *out, int repeats) {
-  vi sums[TILE_ROWS];
-  UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) sums[r] = vi_zero();
+  const int panels = tile_panels(TILE_ROWS);
+  vi sums[TILE_ROWS][MAX_TILE_PANELS];
+  EACH_CELL (TILE_ROWS, panels) sums[r][p] = vi_zero();
   for (int repeat = 0; repeat < repeats; repeat++)
-    UNROLLED_FOR (size_t pair = 0; pair < 128; pair++) {
-      vi weights = vi_load(data + 32 * pair);
-      UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
-        sums[r] = vi_dot2(sums[r], data + 256 * r + 2 * pair, weights);
+    for (const int16_t *a = data, *w = data; a < data + GROUP; a += 8, w += 8 * LANES) {
+      const char *columns[] = {(const char *)w, (const char *)(w + GROUP * LANES)};
+      UNROLLED_FOR (int pair = 0; pair < 4; pair++)
+        dot_pair(TILE_ROWS, panels, sums, a, GROUP, columns, pair);
     }
-  UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) vf_store(out + r * LANES, vf_from_vi(sums[r]));
-  return (double)repeats * 256 * LANES * TILE_ROWS;
+  EACH_CELL (TILE_ROWS, panels) vf_store(out + (r * panels + p) * LANES, vf_from_vi(sums[r][p]));
+  return (double)repeats * GROUP * LANES * TILE_ROWS * panels;
 }
 
 INLINE double dot_bytes(const int8_t *data, float *out, int repeats, int bits) {
-  enum { ROWS = 4, BLOCKS = 32 };
+#ifdef TIER_VNNI
+  enum { ROWS = 4, PANELS = 4, QUADS = 64, BLOCKS = 1 };
+#else
+  enum { ROWS = 4, PANELS = 1, QUADS = 8, BLOCKS = 32 };
+#endif
+  enum { BLOCK_BYTES = PANELS * QUADS * VECTOR_BYTES };
   for (int repeat = 0; repeat < repeats; repeat++)
-    for (const int8_t *block = data; block < data + BLOCKS * 512; block += 512) {
-      dot4 dots[ROWS];
-      UNROLLED_FOR (int r = 0; r < ROWS; r++) dots[r] = dot4_start(NULL, bits);
-      UNROLLED_FOR (int i = 0; i < 8; i++) {
-        vi quad = vi_load(block + VECTOR_BYTES * i);
-        UNROLLED_FOR (int r = 0; r < ROWS; r++)
-          dots[r] = dot4_add(dots[r], block + 32 * r + 4 * i, quad, i, bits);
+    for (const int8_t *block = data; block < data + BLOCKS * BLOCK_BYTES; block += BLOCK_BYTES) {
+      dot4 dots[ROWS][PANELS];
+      EACH_CELL (ROWS, PANELS) dots[r][p] = dot4_start(NULL, bits);
+      UNROLLED_FOR (int i = 0; i < QUADS; i++) {
+        vi quads[PANELS];
+        UNROLLED_FOR (int p = 0; p < PANELS; p++)
+          quads[p] = vi_load(block + VECTOR_BYTES * (i * PANELS + p));
+        EACH_CELL (ROWS, PANELS)
+          dots[r][p] = dot4_add(dots[r][p], block + 4 * (QUADS * r + i), quads[p], i, bits);
       }
-      UNROLLED_FOR (int r = 0; r < ROWS; r++)
-        vf_store(out + r * LANES, vf_from_vi(dot4_total(dots[r], bits)));
+      EACH_CELL (ROWS, PANELS)
+        vf_store(out + (r * PANELS + p) * LANES, vf_from_vi(dot4_total(dots[r][p], bits)));
       __asm__ volatile("" ::: "memory");  // or only the last block would be computed
     }
-  return (double)repeats * BLOCKS * 32 * LANES * ROWS;
+  return (double)repeats * BLOCKS * BLOCK_BYTES * ROWS;
 }
 
 double dot_int8(const int8_t *data, float *out, int repeats) {
