@@ -24,7 +24,7 @@ def describe(ratios: Sequence[float]) -> str:
     return f"{math.expm1(statistics.mean(logs)):+.1%} ± {error:.1%}"
 
 
-def measure(setup: Setup, bits: int, rounds: int) -> None:
+def measure(setup: Setup, bits: int, rounds: int, names: Sequence[str]) -> None:
     whole_command = [
         *(sys.executable, "-m", "benchmarks.one_process", "--model", setup.model),
         *("--threads", str(setup.threads), "--bits", str(bits)),
@@ -36,7 +36,8 @@ def measure(setup: Setup, bits: int, rounds: int) -> None:
         print(f"| {bits} bits | One process, best s | Split, best s | Extra time |")
         print("| --- | --- | --- | --- |")
         every_ratio = []
-        for name, workload in WORKLOADS.items():
+        for name in names:
+            workload = WORKLOADS[name]
             walls_s: list[list[float]] = [[], []]
             for number in range(rounds):
                 for side in (number % 2, 1 - number % 2):
@@ -51,11 +52,13 @@ def measure(setup: Setup, bits: int, rounds: int) -> None:
 def main() -> None:
     parser = common_parser("split", __doc__, bits=[16])
     parser.add_argument("--rounds", type=count, default=10, help="default: %(default)s")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     given = parser.parse_args()
     if given.rounds < 2:
         parser.error("--rounds must be at least 2")
+    setup = Setup(model=given.model, threads=given.threads)
     for bits in given.bits:
-        measure(Setup(model=given.model, threads=given.threads), bits, given.rounds)
+        measure(setup, bits, given.rounds, given.workloads)
 
 
 if __name__ == "__main__":
