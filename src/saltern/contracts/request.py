@@ -77,6 +77,11 @@ class Request:
     # On `time.monotonic`, which the processes of one machine share. Latencies count from here.
     created_s: float = field(default_factory=time.monotonic, compare=False, repr=False)
 
+    @property
+    def open_choices(self) -> int:
+        """The number of finish reasons that end its stream."""
+        return self.n if self.resume is None else self.resume.open_choices
+
 
 @dataclass(frozen=True, slots=True)
 class TokenScore:

@@ -49,7 +49,7 @@ class LocalEngine:
         unfinished = 0
         try:
             self._thread.submit(request, self._send, stream)
-            unfinished = request.n if request.resume is None else request.resume.open_choices
+            unfinished = request.open_choices
             yield ACCEPTED
             while unfinished:
                 item = await reader.queue.get()

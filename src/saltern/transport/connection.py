@@ -60,7 +60,7 @@ class Connection:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Call it after `greeting`. If the engine goes, EngineLost follows all that it had sent."""
         self._check_open()
-        number, unfinished = next(self._numbers), messages.open_choices(request)
+        number, unfinished = next(self._numbers), request.open_choices
         frame = self._requests.pack(number, request)
         self._streams[number] = stream = _Stream(unfinished)
         try:

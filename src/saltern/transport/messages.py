@@ -117,11 +117,6 @@ def decode_from_engine(payload: bytes | bytearray) -> Hello | Update | Goodbye:
     return _decode(_FROM_ENGINE, payload)
 
 
-def open_choices(request: Request) -> int:
-    """The number of finish reasons that end its stream."""
-    return request.resume.open_choices if request.resume else request.n
-
-
 class RequestWriter:
     """The client's end of one connection."""
 

@@ -214,7 +214,7 @@ class _Peer:
         try:
             request = self._requests.unpack(message)
             with self._lock:
-                self._open_choices[message.stream] = messages.open_choices(request)
+                self._open_choices[message.stream] = request.open_choices
             self._engine.submit(request, self, message.stream)
             return None
         except EngineLost:
