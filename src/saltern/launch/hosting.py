@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from saltern import __version__
@@ -74,13 +74,7 @@ def in_a_worker(plan: Plan) -> Hosted:
         supervisor.stop()
         thread.join()
         raise
-    return Hosted(
-        served=attached.served,
-        checkpoint=attached.checkpoint,
-        directory=attached.directory,
-        stop=stop,
-        wait=thread.join,
-    )
+    return replace(attached, stop=stop, wait=thread.join)
 
 
 def attach_info(directory: Directory) -> dict[str, str]:

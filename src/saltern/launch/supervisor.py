@@ -203,9 +203,12 @@ class Supervisor:
         assert self._plan.listener is not None
         listener = self._plan.listener.fileno()
         settings = {"listener": listener, "orders": orders, **self._plan.frontend_settings}
-        return self._spawn("frontend", settings, listener)
+        # After a crowd, Python's own allocator keeps three times as much memory as the system's.
+        return self._spawn("frontend", settings, listener, PYTHONMALLOC="malloc")
 
-    def _spawn(self, role: str, settings: Mapping[str, object], *descriptors: int) -> Child:
+    def _spawn(
+        self, role: str, settings: Mapping[str, object], *descriptors: int, **variables: str
+    ) -> Child:
         plan = self._plan
         shared = {
             "directory": str(self.directory.path),
@@ -213,8 +216,6 @@ class Supervisor:
             "model_options": dataclasses.asdict(plan.model_options),
             "engine_options": dataclasses.asdict(plan.engine_options),
         }
-        # After a crowd, Python's own allocator keeps three times as much memory as the system's.
-        variables = {"PYTHONMALLOC": "malloc"} if role == "frontend" else {}
         try:
             return Child(
                 f"saltern.launch.{role}",

@@ -10,7 +10,6 @@ ABI_VERSION = 3  # raise it with any other version, so that a stale build is ref
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
 
-LANES = 16
 WIDTH_UNIT = 32
 MAX_HEAD_DIM = 256
 
