@@ -4,7 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from saltern.formats.hub import find_model
@@ -23,6 +23,16 @@ def model_key(model: str) -> str:
 def run(*command: str | Path, variables: Mapping[str, str] | None = None) -> None:
     # The bench extra puts cmake and ninja beside the interpreter.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, **(variables or {})}
-    if status := subprocess.run(command, stdout=sys.stderr, env=environment).returncode:
+    everything = {**os.environ, "PATH": path, **(variables or {})}
+    if status := subprocess.run(command, stdout=sys.stderr, env=everything).returncode:
         raise BenchError(f"{' '.join(map(str, command))} ended with status {status}")
+
+
+def environment(venv: Path, contents: str, fill: Callable[[Path], None]) -> Path:
+    """Return a peer's interpreter, after calling `fill` with it unless it has these contents."""
+    python, record = venv / "bin" / "python", venv / "installed.txt"
+    if not record.exists() or record.read_text() != contents:
+        run(sys.executable, "-m", "venv", venv)
+        fill(python)
+        record.write_text(contents)
+    return python

@@ -57,6 +57,14 @@ class Level:
     descriptors: int
     memory_mib: float  # resident, and not backed by a file
 
+    def checks(self, before: "Level") -> dict[str, bool]:
+        """Each way of not being back at that level, and whether it was avoided."""
+        return {
+            "/load is not zero": self.requests == self.kv_blocks == 0,
+            "descriptors are left": self.descriptors <= before.descriptors,
+            "memory is left": self.memory_mib <= before.memory_mib * MEMORY_SLACK,
+        }
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
@@ -73,9 +81,7 @@ class Outcome:
             ),
             "/health was not 200": all(status == 200 for status, _ in self.probes),
             "/health was slow": self.probes[-1][1] <= HEALTH_LIMIT_S,
-            "/load is not zero": self.after.requests == self.after.kv_blocks == 0,
-            "descriptors are left": self.after.descriptors <= self.before.descriptors,
-            "memory is left": self.after.memory_mib <= self.before.memory_mib * MEMORY_SLACK,
+            **self.after.checks(self.before),
         }
         return [failure for failure, passed in checks.items() if not passed]
 
@@ -103,7 +109,9 @@ def run_crowd(server: Server, size: int, *, seed: int = 0, longest_stay_s: float
         wall_s = time.perf_counter() - started
     time.sleep(_TIDY_S)
     deadline = time.monotonic() + _SETTLE_S
-    while not _is_back(after := _level(server), before) and time.monotonic() < deadline:
+    while (
+        not all((after := _level(server)).checks(before).values()) and time.monotonic() < deadline
+    ):
         time.sleep(0.25)
     return Outcome(
         endings=Counter(each if isinstance(each, str) else _judge(each) for each in replies),
@@ -209,14 +217,6 @@ def _level(server: Server) -> Level:
         memory_kib += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", status)))
     requests = load["running_requests"] + load["queued_requests"]
     return Level(requests, load["used_kv_blocks"], descriptors, memory_kib / 1024)
-
-
-def _is_back(now: Level, before: Level) -> bool:
-    return (
-        now.requests == now.kv_blocks == 0
-        and now.descriptors <= before.descriptors
-        and now.memory_mib <= before.memory_mib * MEMORY_SLACK
-    )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.commands import CACHE, model_key, run
+from benchmarks.commands import CACHE, environment, model_key, run
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model
@@ -31,18 +31,16 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "
 
 def install() -> Path:
     """Return the folder that holds the environment's programs."""
-    venv = _HOME / "venv"
-    record, wanted = venv / "installed.txt", " ".join([_TORCH, *_PACKAGES])
-    if not record.exists() or record.read_text() != wanted:
-        run(sys.executable, "-m", "venv", venv)
-        pip = (venv / "bin" / "python", "-m", "pip", "--quiet")
-        run(*pip, "install", "--no-compile", _TORCH)  # first, or the exporter picks the newest
-        run(*pip, "install", "--no-compile", _TORCH, *_PACKAGES)
-        # Without the first, its users fall back to stubs. The second serves only vision models,
-        # and does not import beside a CPU build of torch.
-        run(*pip, "uninstall", "--yes", "openvino-telemetry", "torchvision")
-        record.write_text(wanted)
-    return venv / "bin"
+    return environment(_HOME / "venv", " ".join([_TORCH, *_PACKAGES]), _fill).parent
+
+
+def _fill(python: Path) -> None:
+    pip = (python, "-m", "pip", "--quiet")
+    run(*pip, "install", "--no-compile", _TORCH)  # first, or the exporter picks the newest
+    run(*pip, "install", "--no-compile", _TORCH, *_PACKAGES)
+    # Without the first, its users fall back to stubs. The second serves only vision models,
+    # and does not import beside a CPU build of torch.
+    run(*pip, "uninstall", "--yes", "openvino-telemetry", "torchvision")
 
 
 def export(model: str, bits: int) -> Path:
@@ -72,8 +70,8 @@ def worker_command(model: str, bits: int, threads: int) -> list[str]:
 def pipeline(command: Sequence[str]) -> Iterator[Callable[[Workload], float]]:
     """Yield a function that runs a workload in the worker and returns its wall time."""
     pipe = subprocess.PIPE
-    environment = os.environ | _OFFLINE
-    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, env=environment) as child:
+    variables = os.environ | _OFFLINE
+    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, env=variables) as child:
         try:
             yield partial(_time, child)
         finally:
