@@ -17,6 +17,13 @@ from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
 
 MAX_MEAN_KL = 0.001
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
 _BLOCK_SIZE = 16
 _CHUNK = 100  # so that later chunks read the cache, and begin inside a block
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.models.reference import (
+    LLAMA3,
     MAX_MEAN_KL,
     edit_config,
     mean_kl,
@@ -18,13 +19,6 @@ from tests.tiny import make_tiny
 
 ODD_SIZES = {"vocab_size": 1001, "intermediate_size": 172}
 TOKENS = random.Random(0).choices(range(1001), k=330)
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 FIRST_SLIDES = ["sliding_attention", "full_attention"]

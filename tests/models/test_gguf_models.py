@@ -21,19 +21,18 @@ from tests.gguf_writing import (
     small_sentencepiece,
     write_gguf,
 )
-from tests.models.reference import MAX_MEAN_KL, mean_kl, reference_logprobs, saltern_logprobs
+from tests.models.reference import (
+    LLAMA3,
+    MAX_MEAN_KL,
+    mean_kl,
+    reference_logprobs,
+    saltern_logprobs,
+)
 from tests.tiny import make_tiny
 
 MAX_QUANTIZED_KL = 0.005  # activations are rounded to 8 bits
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=150)
 LINEAR = {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
 
 
 @pytest.mark.parametrize("name", SAMPLES)
