@@ -2,7 +2,9 @@
 
 import pytest
 
+from saltern.contracts.tenancy import Namespace
 from saltern.engine.blocks import BlockPool
+from saltern.engine.index import Entry
 from tests.engine.rig import make_prompt, make_request
 
 STEM = make_prompt(96, seed=1000)
@@ -116,7 +118,7 @@ def test_eviction_takes_the_tail_of_the_least_recently_used(make_rig):
 def test_freed_blocks_go_before_untouched_ones_and_those_before_cached_ones():
     pool = BlockPool(3)
     hashed, plain = pool.allocate(), pool.allocate()
-    pool.publish(hashed, b"hash")
+    pool.publish(Entry(b"hash", None, Namespace(), b"", hashed))
     pool.release([hashed, plain])
 
     assert [pool.allocate(), pool.allocate()] == [plain, 2]

@@ -31,6 +31,7 @@ def served(smol) -> ServedModel:
     return ServedModel(
         name="smol",
         engine=ReplayEngine([]),
+        control=None,
         monitor=Board(),
         info=info,
         tokenizer=tokenizer,

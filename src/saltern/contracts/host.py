@@ -1,8 +1,10 @@
 """An engine as seen by whatever serves it to clients: callbacks, and no event loop."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import Delta, Request
 
@@ -25,6 +27,9 @@ class EngineHost(Protocol):
 
     def abort(self, sink: Sink, stream: int) -> None:
         """Free a request, which may have ended. News from the step under way may still come."""
+
+    def call(self, command: Command[Answer]) -> Future[Answer]:
+        """Queue a command. Its future fails with EngineLost if the engine stops first."""
 
     def count_failure(self) -> None:
         """Count a request that its client has given up, for ending earlier engines."""

@@ -55,6 +55,7 @@ class Statistics:
     drafts: int  # times that a sequence had drafted tokens in a step
     drafted_tokens: int
     accepted_tokens: int
+    kv_events: int  # and so the next one's id
 
     queue_time_s: Histogram  # from a request's creation to its first step
     first_token_time_s: Histogram  # from a request's creation

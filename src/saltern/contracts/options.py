@@ -203,6 +203,9 @@ class ServerOptions(Options):
     admin_key: str | None = _option(
         None, Secret(), "Access", "the key for operator routes, such as /server_info"
     )
+    tenants: str | None = _option(
+        None, Text(), "Access", "a TOML file of tenants, their keys and limits; SIGHUP reloads it"
+    )
     client_timeout: float = _option(
         30.0, Seconds(), "Deadlines", "how long a client may stall, in sending or in reading"
     )
@@ -288,4 +291,16 @@ class EngineOptions(Options):
     block_size: int = _option(16, Count(16, 1024, step=16), "Capacity", "tokens per KV block")
     enable_prefix_caching: bool = _option(
         True, Switch(), "Capacity", "reuse the KV blocks of a prefix seen before"
+    )
+    kv_events_endpoint: str | None = _option(
+        None, Text(), "Cache", "publish KV events over ZeroMQ at tcp://HOST:PORT (default: off)"
+    )
+    kv_events_replay_endpoint: str | None = _option(
+        None, Text(), "Cache", "where subscribers ask for missed events (default: the next port)"
+    )
+    kv_disk: str | None = _option(
+        None, Text(), "Cache", "a folder that keeps cached blocks across restarts (default: none)"
+    )
+    kv_disk_size: int | None = _option(
+        None, Size(), "Cache", "the most that this folder may hold (default: 16GiB)"
     )

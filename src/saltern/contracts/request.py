@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+from saltern.contracts.tenancy import Namespace, Tenant
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -69,13 +71,20 @@ class Request:
     sampling: Sampling
     n: int = 1
     cache_salt: str | None = field(default=None, repr=False)  # a secret: keep it out of logs
-    priority: int = 0  # lower starts first
+    tenant: Tenant | None = None
+    priority: int = 0  # lower starts first, within its tenant
     admitted: bool = False  # part of a call that was accepted already, so never Overloaded
     resume: Resume | None = None  # never Overloaded either
     # Callers choose ids, which may be equal. The key names it in the record of a crash.
     key: int = field(default_factory=_new_key, compare=False, repr=False)  # 0 to 2**63 - 1
     # On `time.monotonic`, which the processes of one machine share. Latencies count from here.
     created_s: float = field(default_factory=time.monotonic, compare=False, repr=False)
+
+    @property
+    def namespace(self) -> Namespace:
+        """Raises InvalidRequest for a bad salt."""
+        tenant = None if self.tenant is None else self.tenant.name
+        return Namespace(tenant=tenant, cache_salt=self.cache_salt)
 
     @property
     def open_choices(self) -> int:

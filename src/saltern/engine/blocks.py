@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
-from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 
-
-def root_hash(cache_salt: str | None) -> bytes:
-    """Return the hash that a namespace's chains start from."""
-    if cache_salt is None:
-        return hashlib.sha256(b"\x00").digest()
-    salt = cache_salt.encode(errors="surrogatepass")
-    return hashlib.sha256(b"\x01" + len(salt).to_bytes(8, "little") + salt).digest()
-
-
-def block_hash(parent: bytes, tokens: array[int]) -> bytes:
-    return hashlib.sha256(b"\x02" + parent + tokens.tobytes()).digest()
+from saltern.contracts.tenancy import Tenant
+from saltern.engine.index import Entry, PrefixIndex
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
@@ -25,16 +14,19 @@ def blocks_for(tokens: int, block_size: int) -> int:
 
 
 class BlockPool:
-    """Each block is used (held by a sequence), cached (kept for its hash alone) or free."""
+    """Each block is used (held by a sequence), cached (kept for its prefix alone) or free."""
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.used = 0
+        self.index = PrefixIndex((total,))
         self._holders: list[int] = []  # grows as blocks are first handed out
         self._freed: list[int] = []
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._entry_of: dict[int, Entry] = {}
+        # The cached blocks, least recently used first: all together, and by tenant.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._kept: defaultdict[str | None, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self._most_kept: dict[str | None, int] = {}
 
     @property
     def available(self) -> int:
@@ -44,22 +36,33 @@ class BlockPool:
     def cached(self) -> int:
         return len(self._cached)
 
+    def cached_for(self, tenant: str | None) -> int:
+        return len(self._kept.get(tenant, ()))
+
     def holders(self, block: int) -> int:
         return self._holders[block]
 
+    def entry(self, block: int) -> Entry | None:
+        return self._entry_of.get(block)
+
     def find(self, digest: bytes) -> int | None:
-        return self._block_of.get(digest)
+        entry = self.index.find(digest)
+        return None if entry is None else entry.block
+
+    def limit(self, tenant: Tenant) -> None:
+        """Hold a tenant's cached blocks to its share, from now on."""
+        share = 1 if tenant.max_cache_share is None else tenant.max_cache_share
+        self._most_kept[tenant.name] = int(share * self.total + 1e-9)
+        self._enforce_limit(tenant.name)
 
     def allocate(self) -> int:
         """Take an empty block. One that was never used costs memory, so freed ones go first."""
-        if self._freed:
-            block = self._freed.pop()
-        elif len(self._holders) < self.total:
-            block = len(self._holders)
+        if not self._freed and len(self._holders) < self.total:
+            self._freed.append(len(self._holders))
             self._holders.append(0)
-        else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+        elif not self._freed:
+            self._evict(next(iter(self._cached)))
+        block = self._freed.pop()
         self._holders[block] = 1
         self.used += 1
         return block
@@ -68,23 +71,55 @@ class BlockPool:
         """Add a holder to blocks that are used or cached."""
         for block in blocks:
             if self._holders[block] == 0:
-                del self._cached[block]
+                self._uncache(block)
                 self.used += 1
             self._holders[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         """Let go of a chain, tail first, so that no block is evicted before its children."""
+        tenant = None
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 self.used -= 1
-                if block in self._hash_of:
-                    self._cached[block] = None
-                else:
+                if (entry := self._entry_of.get(block)) is None:
                     self._freed.append(block)
+                else:
+                    tenant = entry.namespace.tenant
+                    self._cached[block] = self._kept[tenant][block] = None
+        self._enforce_limit(tenant)
 
-    def publish(self, block: int, digest: bytes) -> int:
-        """Offer a full block for reuse. Return the block that answers to this hash from now on."""
-        owner = self._block_of.setdefault(digest, block)
-        self._hash_of[owner] = digest
-        return owner
+    def publish(self, entry: Entry) -> None:
+        """Offer a full block for reuse. It is held, and no other has its prefix."""
+        assert entry.block is not None
+        self._entry_of[entry.block] = entry
+        self.index.add(entry)
+
+    def drop(self, entry: Entry) -> int:
+        """Forget a prefix and all that continue it. Return how many blocks that was."""
+        return self._forget(self.index.remove(entry))
+
+    def reset(self) -> int:
+        return self._forget(self.index.clear())
+
+    def _forget(self, entries: list[Entry]) -> int:
+        """A block that is in use stays with its holders, and is freed when they let go."""
+        for entry in entries:
+            if (block := entry.block) is not None:
+                if self._holders[block] == 0:
+                    self._uncache(block)
+                    self._freed.append(block)
+                del self._entry_of[block]
+        return len(entries)
+
+    def _evict(self, block: int) -> None:
+        self.drop(self._entry_of[block])
+
+    def _uncache(self, block: int) -> None:
+        del self._cached[block]
+        del self._kept[self._entry_of[block].namespace.tenant][block]
+
+    def _enforce_limit(self, tenant: str | None) -> None:
+        kept = self._kept[tenant]
+        while len(kept) > self._most_kept.get(tenant, self.total):
+            self._evict(next(iter(kept)))

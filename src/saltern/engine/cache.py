@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from saltern.backends.runner import Capacity, Slice
 from saltern.engine.blocks import BlockPool, blocks_for
+from saltern.engine.index import Entry
 from saltern.engine.sequence import Sequence
 
 
@@ -85,7 +86,7 @@ class KvCache:
     def publish(self, sequence: Sequence, work: Slice) -> None:
         """Offer the blocks that a slice is about to fill, for later slices of its step to read."""
         for index in self._filled(work.start, work.stop):
-            self.pool.publish(sequence.blocks[index], sequence.hash(index, self.block_size))
+            self._offer(sequence, index)
 
     def commit(self, sequence: Sequence, stop: int) -> None:
         """Count `tokens[:stop]` as computed, and trade each repeated block for the original.
@@ -95,11 +96,24 @@ class KvCache:
         start, sequence.computed = sequence.computed, stop
         for index in self._filled(start, stop):
             block = sequence.blocks[index]
-            original = self.pool.publish(block, sequence.hash(index, self.block_size))
+            original = self._offer(sequence, index)
             if original != block:
                 self.pool.share([original])
                 self.pool.release([block])
                 sequence.blocks[index] = original
+
+    def _offer(self, sequence: Sequence, index: int) -> int:
+        """Offer a full block for reuse. Return the block that has its prefix from now on."""
+        pool, size, block = self.pool, self.block_size, sequence.blocks[index]
+        parent = pool.entry(sequence.blocks[index - 1]) if index else None
+        if index and parent is None:  # a repeat that is yet to be traded, or an operator dropped it
+            return block
+        digest = sequence.hash(index, size)
+        if (original := pool.find(digest)) is not None:
+            return original
+        tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
+        pool.publish(Entry(digest, parent, sequence.group.namespace, tokens, block))
+        return block
 
     def _filled(self, start: int, stop: int) -> range:
         if not self._prefix_caching:

@@ -14,6 +14,7 @@ from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request, check_resume
 from saltern.engine.drafts import add_drafts
+from saltern.engine.governor import Governor
 from saltern.engine.line import Line
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.meter import Meter
@@ -68,6 +69,9 @@ class Engine:
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset(t for t in eos_token_ids if 0 <= t < len(vocabulary.pieces))
         self._cache = KvCache(plan.capacity, runner.copy_block, prefix_caching=prefix_caching)
+        self.governor = Governor(
+            self._cache.pool, plan.capacity.block_size, self.board, self.post_usage
+        )
         self._speculative = speculative
         self._clock = clock
         self._cost = StepCost()
@@ -109,6 +113,8 @@ class Engine:
 
     def add(self, group: Group) -> None:
         self._open.add(group)
+        if group.request.tenant is not None:
+            self._cache.pool.limit(group.request.tenant)
         self._scheduler.add(group)
         if group.request.resume is not None:
             self.board.count("resumed_requests")
@@ -134,8 +140,9 @@ class Engine:
         return events
 
     def rest(self, seconds: float = 0.0) -> None:
-        """Tell the board that the engine is alive, and computes nothing for about this long."""
+        """Show that the engine is alive and computes nothing for about this long. Send events."""
         self.board.beat(self._hang_timeout_s + seconds)
+        self.governor.flush()
 
     def post_usage(self) -> None:
         pool, running = self._cache.pool, self._scheduler.running_requests

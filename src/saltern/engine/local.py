@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import SHUT_DOWN, EngineError, EngineLost, ReaderTooSlow
 from saltern.contracts.host import News
 from saltern.contracts.monitor import Processes, Statistics
@@ -31,9 +32,9 @@ _Mail = list[tuple[_Reader, Delta | EngineError]]
 
 
 class LocalEngine:
-    """Usable from any event loop, and from several at once. No call waits for a step to end.
+    """Usable from any event loop, and from several at once. Only `call` waits for a step to end.
 
-    It is its own EngineMonitor.
+    It is its own EngineMonitor and EngineControl.
     """
 
     def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
@@ -41,14 +42,14 @@ class LocalEngine:
         self.board.update(phase="ready", engine_pid=os.getpid(), frontend_pids=(os.getpid(),))
         self._streams = itertools.count()
         self._readers: dict[int, _Reader] = {}
-        self._thread = EngineThread(engine, max_queued_requests=max_queued_requests)
+        self.host = EngineThread(engine, max_queued_requests=max_queued_requests)
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         stream = next(self._streams)
         reader = self._readers[stream] = _Reader(stream, asyncio.get_running_loop())
         unfinished = 0
         try:
-            self._thread.submit(request, self._send, stream)
+            self.host.submit(request, self._send, stream)
             unfinished = request.open_choices
             yield ACCEPTED
             while unfinished:
@@ -61,10 +62,13 @@ class LocalEngine:
         finally:
             self._readers.pop(stream, None)
             if unfinished:
-                self._thread.abort(self._send, stream)
+                self.host.abort(self._send, stream)
+
+    async def call(self, command: Command[Answer]) -> Answer:
+        return await asyncio.wrap_future(self.host.call(command))
 
     async def health(self) -> Health:
-        reason = self._thread.why_stopped
+        reason = self.host.why_stopped
         return self.board.health() if reason is None else Health(False, reason)
 
     async def load(self) -> Load:
@@ -74,7 +78,7 @@ class LocalEngine:
         return self.board.statistics()
 
     def processes(self) -> Processes:
-        facts, reason = self.board.processes(), self._thread.why_stopped
+        facts, reason = self.board.processes(), self.host.why_stopped
         if reason is not None:
             return replace(facts, phase="fatal", detail=reason)
         health = self.board.health()  # there is no supervisor to notice a stuck step
@@ -82,14 +86,14 @@ class LocalEngine:
 
     def stop(self, reason: str = SHUT_DOWN) -> None:
         """Fail open and later requests at once, even if a step is stuck. The first reason stays."""
-        if self._thread.why_stopped is None:
-            self._thread.stop(reason)
-            self._send([(s, EngineLost(self._thread.why_stopped)) for s in self._readers.copy()])
+        if self.host.why_stopped is None:
+            self.host.stop(reason)
+            self._send([(s, EngineLost(self.host.why_stopped)) for s in self._readers.copy()])
 
     def close(self) -> None:
         """Stop, and close the runner once the step in progress has ended."""
         self.stop()
-        self._thread.wait()
+        self.host.wait()
 
     def _send(self, news: News) -> None:
         """Wake each event loop once, however many of its requests have news."""
@@ -118,7 +122,7 @@ class LocalEngine:
 
     def _drop(self, reader: _Reader) -> None:
         self._readers.pop(reader.stream, None)
-        self._thread.abort(self._send, reader.stream)
+        self.host.abort(self._send, reader.stream)
 
 
 def _deliver(items: _Mail) -> None:

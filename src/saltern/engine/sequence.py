@@ -7,7 +7,7 @@ from collections import deque
 
 from saltern.backends.runner import Draw
 from saltern.contracts.request import Delivered, Request, TokenScore
-from saltern.engine.blocks import block_hash, root_hash
+from saltern.engine.hashing import block_hash, root_hash
 from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
 from saltern.engine.stops import Output
@@ -23,7 +23,8 @@ class Group:
     def __init__(self, request: Request, rules: Rules) -> None:
         self.request = request
         self.rules = rules
-        self.root_hash = root_hash(request.cache_salt)
+        self.namespace = request.namespace
+        self.root_hash = root_hash(self.namespace)
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.started_s = 0.0  # when that was
         self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1

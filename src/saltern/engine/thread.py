@@ -8,9 +8,13 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
+from saltern.contracts.cache_commands import CacheCommand
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest, Overloaded
 from saltern.contracts.host import News, Sink
 from saltern.contracts.request import Request
@@ -37,6 +41,7 @@ class EngineThread:
         # The open requests, both ways. Only the engine's thread removes any.
         self._groups: dict[_Address, Group] = {}
         self._addresses: dict[Group, _Address] = {}
+        self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
         self._board.set_open_requests(0)  # those of an earlier engine are submitted again
@@ -68,6 +73,18 @@ class EngineThread:
 
     def abort(self, sink: Sink, stream: int) -> None:
         self._inbox.put(partial(self._abort, (sink, stream)))
+
+    def call(self, command: Command[Answer]) -> Future[Answer]:
+        answer: Future[Answer] = Future()
+        answer.set_running_or_notify_cancel()  # from now on, only the engine can end it
+        with self._lock:
+            if reason := self.why_stopped:
+                answer.set_exception(EngineLost(reason))
+            else:
+                self._unanswered.add(answer)
+                answer.add_done_callback(self._unanswered.discard)
+                self._inbox.put(partial(self._obey, command, answer))
+        return answer
 
     def count_failure(self) -> None:
         self._inbox.put(partial(self._board.count, "failed_requests"))
@@ -115,6 +132,8 @@ class EngineThread:
             self._board.set_usage(0, 0, 0)  # the requests stay counted, as they may be resumed
             for sink, news in lost.items():
                 sink(news)
+            for answer in self._unanswered.copy():
+                answer.set_exception(EngineLost(self._stopped))
             self._engine.close()
 
     def _take_call(self) -> None:
@@ -124,6 +143,14 @@ class EngineThread:
         except Empty:
             return
         call()
+
+    def _obey(self, command: Command[Any], answer: Future[Any]) -> None:
+        try:
+            if not isinstance(command, CacheCommand):
+                raise InvalidRequest(f"This engine has no command {type(command).__name__}.")
+            self._engine.governor.obey(command, answer)
+        except InvalidRequest as error:
+            answer.set_exception(error)
 
     def _send(self, events: list[Event]) -> None:
         mail = self._mail(events)

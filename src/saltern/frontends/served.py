@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from saltern.contracts.client import EngineClient, EngineInfo, Health
+from saltern.contracts.control import EngineControl
 from saltern.contracts.errors import EngineError, InvalidRequest
-from saltern.contracts.limits import MAX_PRIORITY, MAX_SALT_CHARACTERS, MIN_PRIORITY
+from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams, check_token_ids
+from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.frontends.collector import Collector
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
@@ -36,6 +38,7 @@ class ServedModel:
 
     name: str
     engine: EngineClient
+    control: EngineControl
     monitor: EngineMonitor
     info: EngineInfo
     tokenizer: Tokenizer
@@ -98,6 +101,7 @@ class ServedModel:
         *,
         request_id: str,
         cache_salt: str | None = None,
+        tenant: Tenant | None = None,
         priority: int = 0,
         stream: bool = False,
         default_max_tokens: int | None = None,
@@ -111,7 +115,7 @@ class ServedModel:
         tokens = self._checked_prompt(prompt, self._limit(None), prompt_param)
         if not tokens:
             raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
-        _check_salt(cache_salt)
+        Namespace(cache_salt=cache_salt)  # checks it
         _check_priority(priority)
         sampling = params.resolve(
             self.defaults,
@@ -129,6 +133,7 @@ class ServedModel:
             sampling=sampling,
             n=best_of,
             cache_salt=cache_salt,
+            tenant=tenant,
             priority=priority,
         )
         job = Job(request=request, n=n, logprobs=params.logprobs is not None)
@@ -188,22 +193,6 @@ class ServedModel:
                     param=name,
                 )
         return room
-
-
-def _check_salt(salt: object) -> None:
-    """No message repeats the salt, which is a secret."""
-    if salt is None:
-        return
-    if not isinstance(salt, str):
-        raise InvalidRequest("cache_salt must be a string", param="cache_salt")
-    if not 1 <= len(salt) <= MAX_SALT_CHARACTERS:
-        message = f"cache_salt must have 1 to {MAX_SALT_CHARACTERS} characters, got {len(salt)}"
-        raise InvalidRequest(message, param="cache_salt")
-    try:
-        salt.encode()
-    except UnicodeEncodeError:  # repairing it would let two salts share a cache
-        message = "cache_salt holds half of a surrogate pair"
-        raise InvalidRequest(message, param="cache_salt") from None
 
 
 def _check_priority(priority: object) -> None:

@@ -40,7 +40,7 @@ def in_this_process(plan: Plan) -> Hosted:
     )
     engine = LocalEngine(core, max_queued_requests=plan.engine_options.max_queued_requests)
     return Hosted(
-        served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine),
+        served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine, engine),
         checkpoint=prepared.checkpoint,
         directory=None,
         stop=engine.stop,

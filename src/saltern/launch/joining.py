@@ -5,6 +5,7 @@ from pathlib import Path
 
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineClient, EngineInfo
+from saltern.contracts.control import EngineControl
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.sampling import model_defaults
 from saltern.frontends.served import ServedModel
@@ -20,12 +21,14 @@ def serve_model(
     tokenizer: Tokenizer,
     info: EngineInfo,
     engine: EngineClient,
+    control: EngineControl,
     monitor: EngineMonitor,
 ) -> ServedModel:
     template = manifest.chat_template
     return ServedModel(
         name=manifest.name,
         engine=engine,
+        control=control,
         monitor=monitor,
         info=info,
         tokenizer=tokenizer,
@@ -47,7 +50,8 @@ class Attachment:
     def served(self) -> ServedModel:
         """Call this once the first engine has loaded."""
         info = read_facts(self._directory.engine_info, EngineInfo)
-        return serve_model(self.manifest, self._tokenizer, info, self.engine, self.board)
+        engine = self.engine
+        return serve_model(self.manifest, self._tokenizer, info, engine, engine, self.board)
 
 
 def _load_quietly(manifest: Manifest) -> Tokenizer:

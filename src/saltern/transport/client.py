@@ -8,6 +8,7 @@ from pathlib import Path
 
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo, Health, Load
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import SHUT_DOWN, EngineLost
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import Delta, Request
@@ -15,7 +16,7 @@ from saltern.transport.connection import Connection
 
 
 class SocketEngine:
-    """Usable from any event loop, and from several at once. It is an EngineMonitor too.
+    """Usable from any event loop, and from several at once. It monitors and controls too.
 
     A request waits while the engine loads or restarts, and raises EngineLost if the engine goes
     after that. Each loop has a connection for as long as it has requests, so a loop that ends
@@ -37,6 +38,10 @@ class SocketEngine:
         ):
             async for delta in deltas:
                 yield delta
+
+    async def call(self, command: Command[Answer]) -> Answer:
+        async with self._connected() as connection:
+            return await connection.call(command)
 
     async def health(self) -> Health:
         reason = self._why_stopped()

@@ -11,11 +11,21 @@ from pathlib import Path
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import EngineInfo
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow, SalternError
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
-from saltern.transport.messages import Abort, Failure, GivenUp, Goodbye, Hello, Item, Update
+from saltern.transport.messages import (
+    Abort,
+    Failure,
+    FromEngine,
+    GivenUp,
+    Hello,
+    Item,
+    Reply,
+    Update,
+)
 
 _READ_BYTES = 2**16
 _REDIAL_S = 0.02
@@ -49,6 +59,7 @@ class Connection:
         self._requests = messages.RequestWriter()
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}  # those that the engine still works on
+        self._calls: dict[int, asyncio.Queue[Reply | EngineError]] = {}
         self._timer = self.loop.call_soon(self._await_greeting)
 
     async def greeting(self) -> EngineInfo:
@@ -78,6 +89,21 @@ class Connection:
         finally:
             self._abort(number)
 
+    async def call(self, command: Command[Answer]) -> Answer:
+        """Call it after `greeting`."""
+        self._check_open()
+        number = next(self._numbers)
+        self._write(messages.pack_call(number, command))
+        outcome: asyncio.Queue[Reply | EngineError] = asyncio.Queue()
+        self._calls[number] = outcome
+        try:
+            reply = await outcome.get()
+        finally:
+            del self._calls[number]
+        if isinstance(reply, EngineError):
+            raise reply
+        return messages.unpack_reply(reply, command)
+
     def report_given_up(self) -> None:
         """Call it after `greeting`."""
         self._write(messages.pack(GivenUp()))
@@ -94,6 +120,8 @@ class Connection:
             self._settled.set()
             for stream in streams.values():
                 stream.queue.put_nowait(copy(error))
+            for outcome in self._calls.values():
+                outcome.put_nowait(copy(error))
 
     def _check_open(self) -> None:
         if self.error is not None:
@@ -144,10 +172,13 @@ class Connection:
         elif not data:
             self.close(EngineLost(self._why_stopped() or "The engine's process has ended."))
 
-    def _handle(self, message: Hello | Update | Goodbye) -> None:
+    def _handle(self, message: FromEngine) -> None:
         if isinstance(message, Update):
             for item in message.items:
                 self._deliver(item)
+        elif isinstance(message, Reply):
+            if (outcome := self._calls.get(message.number)) is not None:
+                outcome.put_nowait(message)
         elif isinstance(message, Hello):
             self._info = message.info
             self._timer.cancel()

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import fields, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
+from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, InvalidRequest, Overloaded, SalternError
 from saltern.contracts.request import Delta, Request
 from saltern.transport.frames import ProtocolError, pack_frame
@@ -33,7 +35,12 @@ class GivenUp(Struct, array_like=True, tag=6):
     """A request will not be resumed. Only the engine may write to the statistics."""
 
 
-FromClient = Submit | Abort | GivenUp
+class Call(Struct, array_like=True, tag=7):
+    number: int
+    command: Raw
+
+
+FromClient = Submit | Abort | GivenUp | Call
 
 
 class Hello(Struct, array_like=True, tag=3):
@@ -78,6 +85,15 @@ class Goodbye(Struct, array_like=True, tag=5):
     reason: str
 
 
+class Reply(Struct, array_like=True, tag=8):
+    number: int  # of the call
+    failure: Failure | None
+    answer: Raw
+
+
+FromEngine = Hello | Update | Goodbye | Reply
+
+
 class _Lists(Struct, frozen=True):
     """The settings that can be long. Thousands of prompts may share them, so they travel once."""
 
@@ -90,7 +106,8 @@ class _Lists(Struct, frozen=True):
 
 
 _FROM_CLIENT: Decoder[FromClient] = Decoder(FromClient)
-_FROM_ENGINE: Decoder[Hello | Update | Goodbye] = Decoder(Hello | Update | Goodbye)
+_FROM_ENGINE: Decoder[FromEngine] = Decoder(FromEngine)
+_COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand)
 _REQUEST, _LISTS = Decoder(Request), Decoder(_Lists)
 
 
@@ -109,11 +126,42 @@ def pack_update(items: list[Item]) -> bytes:
         return pack(Update([(items[0][0], failure)]))
 
 
+def pack_call(number: int, command: Command[Any]) -> bytes:
+    try:
+        return pack(Call(number, Raw(encode(command))))
+    except (ProtocolError, *_UNENCODABLE) as error:
+        raise InvalidRequest(f"The command cannot be sent: {error}") from None
+
+
+def unpack_call(message: Call) -> Command[Any]:
+    try:
+        return _COMMAND.decode(message.command)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The command is malformed: {error}.") from None
+
+
+def pack_reply(number: int, outcome: object) -> bytes:
+    """`outcome` is a command's answer, or its error."""
+    if isinstance(outcome, SalternError):
+        return pack(Reply(number, Failure.of(outcome), Raw(encode(None))))
+    try:
+        return pack(Reply(number, None, Raw(encode(outcome))))
+    except ProtocolError as error:
+        return pack_reply(number, EngineError(f"The answer is too large to send. {error}"))
+
+
+def unpack_reply(message: Reply, command: Command[Answer]) -> Answer:
+    if message.failure is not None:
+        raise message.failure.error()
+    answer: Answer = _decode(Decoder(command.answer), bytes(message.answer))
+    return answer
+
+
 def decode_from_client(payload: bytes | bytearray) -> FromClient:
     return _decode(_FROM_CLIENT, payload)
 
 
-def decode_from_engine(payload: bytes | bytearray) -> Hello | Update | Goodbye:
+def decode_from_engine(payload: bytes | bytearray) -> FromEngine:
     return _decode(_FROM_ENGINE, payload)
 
 

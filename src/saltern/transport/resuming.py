@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport.blame import Blame
@@ -11,6 +12,8 @@ from saltern.transport.client import SocketEngine
 from saltern.transport.journal import Journal
 
 logger = logging.getLogger(__name__)
+
+_CALL_TRIES = 8  # in case it is the command that ends the engine
 
 
 class ResumingEngine(SocketEngine):
@@ -44,3 +47,11 @@ class ResumingEngine(SocketEngine):
                     raise
                 # The new engine may have found less memory, and so a shorter context.
                 raise EngineError(f"The request cannot be resumed. {error}") from None
+
+    async def call(self, command: Command[Answer]) -> Answer:
+        for _ in range(_CALL_TRIES):
+            try:
+                return await super().call(command)
+            except EngineLost:
+                self._check_running()
+        raise EngineError(f"The engine was lost {_CALL_TRIES} times before it could answer.")

@@ -10,15 +10,19 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.errors import EngineError, EngineLost, SalternError
+from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest, SalternError
 from saltern.contracts.host import EngineHost, News
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
 from saltern.transport.messages import (
     Abort,
+    Call,
     Failure,
     FromClient,
     GivenUp,
@@ -199,6 +203,9 @@ class _Peer:
             if isinstance(message, GivenUp):
                 self._engine.count_failure()
                 continue
+            if isinstance(message, Call):
+                self._call(message)
+                continue
             if message.stream <= self._last_stream:
                 raise ProtocolError(f"Stream {message.stream} is not new.")
             self._last_stream = message.stream
@@ -226,6 +233,22 @@ class _Peer:
             failure = Failure("failed", f"The request failed with {type(error).__name__}.")
         self._forget(message.stream)
         return failure
+
+    def _call(self, message: Call) -> None:
+        try:
+            answer = self._engine.call(messages.unpack_call(message))
+        except InvalidRequest as error:
+            self.write(messages.pack_reply(message.number, error))
+        else:
+            answer.add_done_callback(partial(self._reply, message.number))
+
+    def _reply(self, number: int, answer: Future[Any]) -> None:
+        error = answer.exception()
+        if isinstance(error, EngineLost):
+            self.engine_lost = True
+            self._wake_server()
+        else:
+            self.write(messages.pack_reply(number, error or answer.result()))
 
     def _end_choice(self, stream: int) -> None:
         with self._lock:
