@@ -64,7 +64,7 @@ def test_a_follower_carries_on_from_an_aborted_leader(make_rig, alone):
 def test_only_an_equal_salt_shares(make_rig):
     rig = make_rig()
 
-    hits = [cached(rig, branch(0, salt=salt)) for salt in ("a", "b", None, "", "None", "a", None)]
+    hits = [cached(rig, branch(0, salt=salt)) for salt in ("a", "b", None, "\0", "None", "a", None)]
 
     assert hits == [0, 0, 0, 0, 0, 96, 96]
 

@@ -80,7 +80,7 @@ def test_frames_survive_any_split(payloads, cuts):
     ("data", "message"),
     [
         (b"GET / HTTP/1.1\r\n", "must begin with"),
-        (header(version=99), "version 99 .* version 1"),
+        (header(version=99), f"version 99 .* version {frames.VERSION}"),
         (header(size_bytes=MAX_FRAME_BYTES + 1), "the limit is 268,435,456"),
         (header(), "not hold a valid message"),
         (pack_frame(b"\x91\x63"), "not hold a valid message"),
@@ -139,7 +139,7 @@ def test_no_damaged_request_harms_a_live_engine(site, alone, caplog):
 
 @pytest.mark.parametrize(
     ("data", "reason"),
-    [(header(version=2), "version 2"), (FROM_CLIENT, "Stream 0 is not new")],
+    [(header(version=99), "version 99"), (FROM_CLIENT, "Stream 0 is not new")],
     ids=["version", "stream"],
 )
 def test_a_client_that_breaks_the_protocol_is_told_and_its_work_is_freed(site, data, reason):
@@ -158,10 +158,10 @@ def test_an_engine_of_another_version_is_refused_and_not_tried_again(site):
 
         def greet():
             with listener.accept()[0] as connection:
-                connection.sendall(header(version=2))
+                connection.sendall(header(version=99))
 
         threading.Thread(target=greet, daemon=True).start()
-        with pytest.raises(ProtocolError, match="version 2"):
+        with pytest.raises(ProtocolError, match="version 99"):
             run(collect(ResumingEngine(path, Board()), make_request(5)))
 
 
