@@ -1,5 +1,6 @@
 """One server on the tiny model and one on a trained model, checked after every test."""
 
+import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,16 @@ import pytest
 
 from saltern import LLM
 from saltern.frontends.served import ServedModel
-from tests.http.serving import COMPLETIONS, CONTEXT, NAME, SLOTS, Server, serve, wait_until
+from tests.http.serving import (
+    COMPLETIONS,
+    CONTEXT,
+    NAME,
+    ODD_TENANT,
+    SLOTS,
+    Server,
+    serve,
+    wait_until,
+)
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +33,13 @@ def tiny_served(tiny_model: Path) -> Iterator[ServedModel]:
 def smol_served(smol: Path) -> Iterator[ServedModel]:
     with LLM(smol, served_model_name="smol", max_model_len=4096, kv_cache_size="256MiB") as llm:
         yield llm.served
+
+
+@pytest.fixture(scope="session")
+def tenants_file(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    path = tmp_path_factory.mktemp("tenants") / "tenants.toml"
+    path.write_text(f'[tenants]\nacme.key = "key-a"\n{json.dumps(ODD_TENANT)}.key = "key-b"\n')
+    return path
 
 
 @pytest.fixture(scope="module")

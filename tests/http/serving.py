@@ -25,6 +25,29 @@ JSON = {"Content-Type": "application/json"}
 NAME = "acme/small"
 CONTEXT = 256
 SLOTS = 8
+ODD_TENANT = 'b" status=500\n{x}\\'
+
+# A new route is held to be an operator's until it is listed here. One that gives the engine a
+# prompt goes in the first list, with its client's call, and so is tested with salts and tenants.
+GENERATING_ROUTES = {
+    f"POST {CHAT}": lambda client, text, **settings: client.chat.completions.create(
+        messages=[{"role": "system", "content": text}], **settings
+    ),
+    f"POST {COMPLETIONS}": lambda client, text, **settings: client.completions.create(
+        prompt=text, **settings
+    ),
+}
+CALLER_ROUTES = {
+    "GET /health_generate",
+    "GET /load",
+    "GET /metrics",
+    "GET /openapi.json",
+    "GET /v1/models",
+    "GET /v1/models/{id}",
+    "GET /version",
+    "POST /detokenize",
+    "POST /tokenize",
+}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pytest
 
 from saltern.contracts.errors import InvalidOption
 from saltern.frontends.http import ServerContext
-from tests.http.serving import CHAT, HELLO, NAME, refusal, serve
+from tests.http.serving import CHAT, HELLO, refusal, serve
 
 ALLOW = "access-control-allow-origin"
 
@@ -19,15 +19,10 @@ def bearer(key: str) -> dict[str, bytes]:
     return {"Authorization": f"Bearer {key}".encode()}
 
 
-def test_every_route_but_health_needs_a_key(keyed):
-    paths = keyed.http.get("/openapi.json", headers=bearer("usér")).json()["paths"]
-    assert keyed.http.get("/health").status_code == 200
-    del paths["/health"]
-    for path, operations in paths.items():
-        for method in operations:
-            response = keyed.http.request(method, path.replace("{id}", NAME))
-            refusal(response, 401)
-            assert response.headers["www-authenticate"] == "Bearer"
+def test_a_refusal_says_how_to_send_a_key(keyed):
+    response = keyed.http.get("/v1/models")
+    assert "x-api-key" in refusal(response, 401)
+    assert response.headers["www-authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,16 @@ class Directory:
         return self.path / "engine.json"
 
     @property
+    def batch_count(self) -> Path:
+        return self.path / "kv-batches"
+
+    @property
     def vocabulary(self) -> Path:
         return self.path / "vocabulary.msgpack"
+
+    @property
+    def tenants(self) -> Path:
+        return self.path / "tenants.json"
 
     def unusable(self, error: OSError) -> SalternError:
         return SalternError(

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -26,6 +27,7 @@ from saltern.launch.joining import Attachment
 from saltern.launch.logs import log_to_stderr
 from saltern.launch.network import BACKLOG, tls_context
 from saltern.launch.parent import Parent, leave
+from saltern.launch.tenants import PublishedTenants
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ _HANG_UP_S = 1  # for clients to read their errors
 def main(parent: Parent) -> int:
     options = ServerOptions(**parent.settings["server_options"])
     log_to_stderr(options.log_format, options.log_level)
+    if options.tenants is not None:  # `systemctl kill` sends a reload to every process
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     sys.setswitchinterval(0.001)  # a thread that renders a template must not hold up /health
     with parent.reporting_errors():
         server = _Server(parent, options)
@@ -46,6 +50,7 @@ class _Server(uvicorn.Server):
     def __init__(self, parent: Parent, options: ServerOptions) -> None:
         self._parent = parent
         self._options = options
+        self._directory = Directory(Path(parent.settings["directory"]))
         self._listener = socket.socket(fileno=parent.settings["listener"])
         self._host = self._listener.getsockname()[0]
         self._gate = Gate(allowed_origins=options.allowed_origins or ())
@@ -98,8 +103,7 @@ class _Server(uvicorn.Server):
         with self._parent.reporting_errors():
             match order:
                 case "prepared":
-                    directory = Directory(Path(self._parent.settings["directory"]))
-                    self._attachment = Attachment(directory)
+                    self._attachment = Attachment(self._directory)
                 case "loaded":
                     self._open()
                 case "drain":
@@ -110,11 +114,13 @@ class _Server(uvicorn.Server):
     def _open(self) -> None:
         assert self._attachment is not None
         model, board, options = self._attachment.served(), self._attachment.board, self._options
+        tenants = PublishedTenants(self._directory.tenants).table if options.tenants else None
         self._gate.open(
             ServerContext(
                 model=model,
                 api_key=options.api_key,
                 admin_key=options.admin_key,
+                tenants=tenants,
                 host=self._host,
                 options=self._parent.settings["shown"] | _resolved(model),
                 allowed_origins=options.allowed_origins or (),

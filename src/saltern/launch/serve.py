@@ -23,6 +23,7 @@ from saltern.launch.manifest import Manifest, read_facts
 from saltern.launch.network import listen, raise_open_file_limit, tls_context, url_of
 from saltern.launch.progress import log_progress, show_progress
 from saltern.launch.supervisor import Plan, Supervisor
+from saltern.launch.tenants import publish_tenants, reload_tenants
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ def serve(
 ) -> int:
     for number in _STOP_SIGNALS:  # a container's first process never gets a signal it leaves alone
         signal.signal(number, signal.default_int_handler)
+    if options.tenants is not None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file has yet to be read
     _occupy_standard_descriptors()
     log_to_stderr(options.log_format, options.log_level)
     raise_open_file_limit()
@@ -58,7 +61,7 @@ def serve(
                 listener=listener,
                 frontend_settings={"server_options": dataclasses.asdict(options), "shown": shown},
             )
-            _supervise(plan, url_of(listener, options), options.shutdown_timeout)
+            _supervise(plan, url_of(listener, options), options)
     except SalternError as error:
         if as_text:
             logging.shutdown()  # the reason is the last line
@@ -68,9 +71,9 @@ def serve(
     return 0
 
 
-def _supervise(plan: Plan, url: str, timeout_s: float) -> None:
+def _supervise(plan: Plan, url: str, options: ServerOptions) -> None:
     supervisor = Supervisor(plan)
-    signalled = False
+    handled, signalled, timeout_s = list(_STOP_SIGNALS), False, options.shutdown_timeout
 
     def drain(number: int, frame: FrameType | None) -> None:
         nonlocal signalled
@@ -80,11 +83,32 @@ def _supervise(plan: Plan, url: str, timeout_s: float) -> None:
 
     for number in _STOP_SIGNALS:
         signal.signal(number, drain)
+    if options.tenants is not None:
+        _follow_tenants(supervisor, options)
+        handled.append(signal.SIGHUP)
     try:
         supervisor.run(lambda: _announce(supervisor.directory, url))
     finally:
-        for number in _STOP_SIGNALS:  # Python restores the defaults as it exits
+        for number in handled:  # Python restores the defaults as it exits
             signal.signal(number, signal.SIG_IGN)
+
+
+def _follow_tenants(supervisor: Supervisor, options: ServerOptions) -> None:
+    asked = False  # signals that come faster than the file is read share one reload
+
+    def reload() -> None:
+        nonlocal asked
+        asked = False
+        reload_tenants(options, supervisor.directory)
+
+    def ask(number: int, frame: FrameType | None) -> None:
+        nonlocal asked
+        if not asked:
+            asked = True
+            supervisor.call(reload)
+
+    supervisor.call(lambda: publish_tenants(options, supervisor.directory))
+    signal.signal(signal.SIGHUP, ask)
 
 
 def _occupy_standard_descriptors() -> None:

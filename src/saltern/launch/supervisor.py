@@ -39,7 +39,7 @@ class Plan:
 
 
 class Supervisor:
-    """One thread calls `run`. Other threads and signal handlers may call `drain` and `stop`."""
+    """One thread calls `run`. Other threads and signal handlers may call the other methods."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -79,20 +79,22 @@ class Supervisor:
 
     def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and stop when the open ones have ended or the time is up."""
-        self._call(lambda: self._begin_draining(timeout_s))
+        self.call(lambda: self._begin_draining(timeout_s))
 
     def stop(self, reason: str = SHUT_DOWN) -> None:
         def record() -> None:
             self._stop_reason = self._stop_reason or reason
 
-        self._call(record)
+        self.call(record)
 
-    def _call(self, call: Callable[[], None]) -> None:
+    def call(self, call: Callable[[], None]) -> None:
+        """Have `run` do this soon, or first of all if it has not begun. An error is fatal."""
         self._calls.put(call)
         with suppress(OSError):  # it has been rung enough, or the run is over
             self._bell.send(b"!")
 
     def _supervise(self, on_ready: Callable[[], None]) -> None:
+        self._take_calls()
         self._preparer = self._spawn("preparing", {}, self._lease.descriptor)
         looked_s = time.monotonic()
         while not self._finished():
@@ -100,11 +102,14 @@ class Supervisor:
             self._look(min(now_s - looked_s, 2 * _LOOK_S), on_ready)
             looked_s = now_s
             deaths = self._wait(self._children(), _LOOK_S)
-            while not self._calls.empty():
-                self._calls.get()()
+            self._take_calls()
             for child, status in deaths:
                 if self._stop_reason is None:
                     self._bury(child, status)
+
+    def _take_calls(self) -> None:
+        while not self._calls.empty():
+            self._calls.get()()
 
     def _finished(self) -> bool:
         if self._stop_at_s is not None and self._stop_reason is None:

@@ -1,7 +1,5 @@
-"""Who may call what: API keys, the admin key, and web pages from elsewhere."""
+"""Who may call what: API keys, tenants' keys, the admin key, and web pages from elsewhere."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Awaitable, Callable
@@ -10,17 +8,25 @@ from fastapi import Request
 
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import HttpError, unavailable
+from saltern.frontends.http.request_log import note
+from saltern.frontends.keys import Caller
 
 Guard = Callable[[Request], Awaitable[None]]
 
 DRAINING = "The server is shutting down."
 
+_CALLER = "saltern.caller"
+
+
+def caller_of(request: Request) -> Caller:
+    """Who the route's guard let in. A route without a guard fails here, and serves nobody."""
+    caller: Caller = request.scope[_CALLER]
+    return caller
+
 
 def require_api_key(context: ServerContext) -> Guard:
     async def guard(request: Request) -> None:
-        if context.api_key is None:
-            return
-        if not (_presents(request, context.api_key) or _presents(request, context.admin_key)):
+        if not _identify(request, context).known and context.keyring.key_needed:
             raise _unauthorized("API key")
 
     return guard
@@ -40,10 +46,11 @@ def require_service(context: ServerContext) -> Guard:
 
 def require_operator(context: ServerContext) -> Guard:
     async def guard(request: Request) -> None:
-        if context.api_key is None and context.admin_key is None:
+        caller = _identify(request, context)
+        if context.keyring.empty:
             _check_local(request, context.host)
-        elif not _presents(request, context.admin_key):
-            if _presents(request, context.api_key):
+        elif not caller.admin:
+            if caller.known:
                 raise HttpError(403, "this route needs the admin key (--admin-key), not an API key")
             raise _unauthorized("admin key (--admin-key)")
 
@@ -77,17 +84,15 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _presents(request: Request, key: str | None) -> bool:
-    if key is None:
-        return False
+def _identify(request: Request, context: ServerContext) -> Caller:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     offers = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-    # Digests have one length, so timing reveals not even the key's. Latin-1 restores raw bytes.
-    wanted = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-    return any(
-        hmac.compare_digest(hashlib.sha256(offer.encode("latin-1").strip()).digest(), wanted)
-        for offer in offers
-    )
+    # Latin-1 restores the raw bytes.
+    caller = context.keyring.identify(offer.encode("latin-1").strip() for offer in offers)
+    request.scope[_CALLER] = caller
+    if caller.tenant is not None:
+        note(request.scope, tenant=caller.tenant.name)
+    return caller
 
 
 def _unauthorized(kind: str) -> HttpError:

@@ -1,11 +1,14 @@
 """Everything that one server's routes share."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import Origins, Seconds
+from saltern.frontends.keys import Keyring, TenantTable
 from saltern.frontends.served import ServedModel
+from saltern.frontends.tenants_file import TenantsFile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,12 +18,16 @@ class ServerContext:
     model: ServedModel
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    # A tenants file, or a function that gives the table in force.
+    tenants: str | os.PathLike[str] | Callable[[], TenantTable] | None = None
     host: str = "127.0.0.1"  # what the server is bound to: decides if operator routes may be open
     options: Mapping[str, object] = field(default_factory=dict)  # for /server_info; no secrets
     allowed_origins: Sequence[str] = ()  # for CORS, in `create_app`
     draining: Callable[[], bool] | None = None  # while it says so, new work is refused
     client_timeout_s: float = 30.0  # how far a body may fall behind
     keep_alive_s: float = 10.0  # the longest silence in a stream
+    keyring: Keyring = field(init=False, repr=False, compare=False)
+    _file: TenantsFile | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name, key in (("api_key", self.api_key), ("admin_key", self.admin_key)):
@@ -35,3 +42,18 @@ class ServerContext:
                 object.__setattr__(self, name, kind.check(vars(self)[name]))
             except ValueError as error:
                 raise InvalidOption(f"{name} {error}") from None
+        tenants = self.tenants
+        if isinstance(tenants, str | os.PathLike):
+            file = TenantsFile(tenants, api_key=self.api_key, admin_key=self.admin_key)
+            object.__setattr__(self, "_file", file)
+            tenants = file.table
+        elif tenants is not None and not callable(tenants):
+            raise InvalidOption("tenants must be the path of a tenants file")
+        keyring = Keyring(api_key=self.api_key, admin_key=self.admin_key, tenants=tenants)
+        object.__setattr__(self, "keyring", keyring)
+
+    def reload_tenants(self) -> None:
+        """Read the tenants file again. If InvalidOption is raised, the old one stays in force."""
+        if self._file is None:
+            raise InvalidOption("there is no tenants file to reload")
+        self._file.reload()

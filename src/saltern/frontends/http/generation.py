@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from fastapi import Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.batch import Batch
+from saltern.frontends.http.access import caller_of
 from saltern.frontends.http.connection import Events, EventStream, interleave, while_connected
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, StreamOptions, check_model
@@ -67,7 +68,7 @@ async def answer(
     id_prefix: str,
 ) -> Response:
     """`prepare` takes the reply's id, and tokenizes and checks everything before work starts."""
-    model, lanes = context.model, intake.lanes
+    model, lanes = context.model, intake.lanes_of(request)
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
     reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
@@ -85,7 +86,7 @@ async def answer(
         "model": model.name,
         "system_fingerprint": model.info.fingerprint,
     }
-    batch, usage = Batch(model, dialect.jobs), _Usage()
+    batch, usage = batch_of(request, model, dialect.jobs), _Usage()
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
@@ -94,6 +95,12 @@ async def answer(
     results = await while_connected(request.receive, batch.complete())
     size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
     return await lanes.run(size_bytes, partial(_whole_reply, dialect, head, usage, results))
+
+
+def batch_of(request: Request, model: ServedModel, jobs: Sequence[Job]) -> Batch:
+    """Every route's way to the engine. The tenant is set here, so no dialect has a say in it."""
+    tenant = caller_of(request).tenant
+    return Batch(model, [replace(job, request=replace(job.request, tenant=tenant)) for job in jobs])
 
 
 def _reply_bytes(job: Job, result: RequestOutput) -> int:

@@ -1,32 +1,40 @@
 """Receives request bodies, within limits on size, on time, and on the memory of all together."""
 
 import asyncio
+from collections import Counter
 
 from fastapi import Request
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_BODY_BYTES
-from saltern.frontends.http.access import has_foreign_origin
+from saltern.frontends.http.access import caller_of, has_foreign_origin
 from saltern.frontends.http.body import BodyT, parse_body
 from saltern.frontends.http.connection import ClientLeft
 from saltern.frontends.http.errors import HttpError
 from saltern.frontends.http.json_text import Outline
-from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
+from saltern.frontends.http.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.http.router import when_answered
 
 MIN_BYTES_PER_S = 8 * 1024
 MAX_HELD_BYTES = 256 * 1024 * 1024  # by all open requests; any one body within the limits fits
 
 _FREE_BYTES = 64 * 1024  # smaller bodies are not counted, so large ones cannot lock them out
+# Nor can one tenant lock out the rest: one that holds little may also draw on a reserve.
+_LITTLE_BYTES = 8 * 1024 * 1024
+_RESERVE_BYTES = 64 * 1024 * 1024
 
 
 class Intake:
     """What the routes of one server share, to read bodies and to do the work that they cause."""
 
     def __init__(self, client_timeout_s: float) -> None:
-        self.lanes = Lanes()
+        self._workers = Workers()
         self._timeout_s = client_timeout_s
         self._held_bytes = 0
+        self._held_by: Counter[str | None] = Counter()
+
+    def lanes_of(self, request: Request) -> Lanes:
+        return Lanes(self._workers, _tenant_name(request))
 
     async def read(self, request: Request, kind: type[BodyT]) -> tuple[BodyT, int]:
         """The body, and about how many bytes of memory it takes.
@@ -36,13 +44,15 @@ class Intake:
         """
         _check_headers(request)
         data, size_bytes = await self._receive(request)
-        return await self.lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
+        lanes = self.lanes_of(request)
+        return await lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
 
     async def _receive(self, request: Request) -> tuple[bytearray, int]:
         data, outline, held_bytes = bytearray(), Outline(), 0
+        tenant = _tenant_name(request)
 
         def release() -> None:
-            self._held_bytes -= held_bytes
+            self._count(tenant, -held_bytes)
 
         when_answered(request, release)  # not sooner: the parsed body lives as long
         patience_s, more = self._timeout_s, True
@@ -55,7 +65,7 @@ class Intake:
             outline.feed(chunk)
             size_bytes = length + outline.values * VALUE_BYTES
             if size_bytes > _FREE_BYTES:
-                self._hold(size_bytes - held_bytes)
+                self._hold(tenant, size_bytes - held_bytes)
                 held_bytes = size_bytes
             data += chunk
         return data, size_bytes
@@ -75,12 +85,24 @@ class Intake:
             raise ClientLeft
         return message.get("body", b""), message.get("more_body", False), clock() - started
 
-    def _hold(self, size_bytes: int) -> None:
-        if self._held_bytes + size_bytes > MAX_HELD_BYTES:
+    def _hold(self, tenant: str | None, size_bytes: int) -> None:
+        reserve_bytes = _RESERVE_BYTES if self._held_by[tenant] + size_bytes <= _LITTLE_BYTES else 0
+        if self._held_bytes + size_bytes > MAX_HELD_BYTES + reserve_bytes:
             limit = f"{MAX_HELD_BYTES >> 20} MiB"
             message = f"large request bodies already fill their {limit} of memory; try again soon"
             raise HttpError(429, message, headers={"Retry-After": "1"})
+        self._count(tenant, size_bytes)
+
+    def _count(self, tenant: str | None, size_bytes: int) -> None:
         self._held_bytes += size_bytes
+        self._held_by[tenant] += size_bytes
+        if not self._held_by[tenant]:
+            del self._held_by[tenant]
+
+
+def _tenant_name(request: Request) -> str | None:
+    tenant = caller_of(request).tenant
+    return None if tenant is None else tenant.name
 
 
 def _check_headers(request: Request) -> None:

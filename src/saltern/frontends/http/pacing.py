@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,6 +24,7 @@ VALUE_BYTES = 48
 
 _SMALL_BYTES = 8 * 1024  # up to here, the work costs less than handing it to a thread
 _LARGE_BYTES = 1024 * 1024
+_PLACES = 2  # of one tenant in a thread's queue: with one, the thread would idle between jobs
 _MOST_SKIPPED = 2048  # passes, so that endless arrivals cannot stop all work
 
 
@@ -96,18 +98,33 @@ class Paced:
         await self._app(scope, receive, send)
 
 
-class Lanes:
-    """Does work whose cost grows with a size, where it delays others least."""
+class Workers:
+    """The threads of one server, at which tenants take turns."""
 
     def __init__(self) -> None:
         # One thread each, since more would only compete with the loop for the GIL. They are apart
         # so that an ordinary prompt never waits for a huge one.
         self._medium = ThreadPoolExecutor(1, "saltern-medium")
         self._large = ThreadPoolExecutor(1, "saltern-large")
+        self._places: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, tenant: str | None, size_bytes: int, work: Callable[[], T]) -> T:
+        loop = asyncio.get_running_loop()
+        thread = self._medium if size_bytes <= _LARGE_BYTES else self._large
+        places = self._places.setdefault((loop, thread, tenant), asyncio.Semaphore(_PLACES))
+        async with places:
+            return await loop.run_in_executor(thread, work)
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """Does one tenant's work whose cost grows with a size, where it delays others least."""
+
+    workers: Workers
+    tenant: str | None
 
     async def run(self, size_bytes: int, work: Callable[[], T]) -> T:
         if size_bytes <= _SMALL_BYTES:
             await turn()
             return work()
-        thread = self._medium if size_bytes <= _LARGE_BYTES else self._large
-        return await asyncio.get_running_loop().run_in_executor(thread, work)
+        return await self.workers.run(self.tenant, size_bytes, work)

@@ -37,13 +37,15 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         """The tokens that a prompt or a conversation becomes."""
         body, size_bytes = await intake.read(request, TokenizeBody)
-        return await intake.lanes.run(size_bytes, lambda: _tokenize(body, context.model))
+        lanes = intake.lanes_of(request)
+        return await lanes.run(size_bytes, lambda: _tokenize(body, context.model))
 
     @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         """The text of some tokens, special ones included."""
         body, size_bytes = await intake.read(request, DetokenizeBody)
-        return await intake.lanes.run(size_bytes, lambda: _detokenize(body, context.model))
+        lanes = intake.lanes_of(request)
+        return await lanes.run(size_bytes, lambda: _detokenize(body, context.model))
 
     return router
 
