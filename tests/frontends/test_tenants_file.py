@@ -92,6 +92,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ('[tenants.hush]\nkey = "x"\n[tenants.hush]\n', 8, "given twice"),
         ('[tenants.b]\nkey = "x"\nkey = "hush"', 8, "given twice"),
         ("[tenants.b]\nkey = hush\n", 7, "straight quotes"),
+        ('[tenants.b]\nkey =\xa0"hush"', 7, "invisible character U+00A0"),
         ('[tenants.b]\nkey = "hush\n', 7, "not valid TOML"),
         ("[tenants.b]\nkey = 'hush\n\n[tenants.c]\n", 7, "not valid TOML"),
         pytest.param("a = " + "[" * 2000, 6, "too deep", id="deep"),

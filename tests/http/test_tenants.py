@@ -1,14 +1,18 @@
 """The key decides the tenant, and the tenant and the salt decide what is shared."""
 
 import asyncio
+import dataclasses
 import itertools
 import json
 import logging
 import threading
 from contextlib import ExitStack
 
+import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from saltern.contracts.client import Health
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http import ServerContext, create_app
@@ -23,6 +27,8 @@ from tests.http.serving import (
     serve,
     wait_until,
 )
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
 
 NUMBERS = itertools.count()
 every_route = pytest.mark.parametrize("route", GENERATING_ROUTES)
@@ -113,6 +119,46 @@ def test_the_log_names_the_tenant_as_text(server, caplog):
     wait_until(lambda: " 403 " in caplog.text and " tenant=acme " in caplog.text)
     assert f" tenant={json.dumps(ODD_TENANT)} " in caplog.text
     assert "key-" not in caplog.text
+
+
+def test_a_tenant_sees_only_its_own_metrics(server):
+    def seen(key):
+        families = text_string_to_metric_families(get(server, "/metrics", key).text)
+        return {sample.labels.get("tenant") for family in families for sample in family.samples}
+
+    was_cached = prober(server)
+    assert not (was_cached("key-a") or was_cached("key-b"))
+    assert (seen("key-a"), seen("key-b"), seen("user")) == ({"acme"}, {ODD_TENANT}, {None})
+    assert seen("admin") >= {None, "acme", ODD_TENANT}
+
+
+def test_a_crowd_of_probes_costs_the_engine_one_request(tiny_served, tenants_file):
+    class Counting:
+        arrivals = requests = 0
+
+        async def health(self):
+            return Health(True)
+
+        async def generate(self, request):
+            self.requests += 1
+            while self.arrivals < 20:
+                await asyncio.sleep(0)
+            yield
+
+        def arrive(self):
+            self.arrivals += 1
+            return False
+
+    async def crowd():
+        async with httpx.AsyncClient(headers={"x-api-key": "key-a"}, trust_env=False) as http:
+            url = f"http://127.0.0.1:{server.port}/health_generate"
+            return await asyncio.gather(*(http.get(url, timeout=60) for _ in range(20)))
+
+    engine = Counting()
+    model = dataclasses.replace(tiny_served, engine=engine)
+    with serve(model, tenants=tenants_file, draining=engine.arrive) as server:
+        assert all(reply.is_success for reply in asyncio.run(crowd()))
+    assert engine.requests == 1
 
 
 def test_one_tenants_large_bodies_do_not_lock_out_another(server):

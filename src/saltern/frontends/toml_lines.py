@@ -14,6 +14,7 @@ _TOKEN = re.compile(
     r"|#[^\n]*|[\[\]{}\n]",
     re.DOTALL,
 )
+_INVISIBLE = re.compile(r"[^\S \t]|[\u200b\ufeff]")  # as copying from a web page leaves
 _POSITION = re.compile(r"(.*) \(at (?:line (\d+), column \d+|end of document)\)", re.DOTALL)
 # These of tomllib's messages quote at most a control character. The others quote names.
 _QUOTABLE = ("Escaped", "Expected", "Found", "Illegal", "Invalid", "Unclosed", "Unes", "Unterm")
@@ -31,7 +32,10 @@ def parse(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         found = _POSITION.fullmatch(str(error))
     line = int(found[2]) if found and found[2] else _first_unreadable(text)
-    raise BadLine(line, f"this is not valid TOML: {_reason(found[1] if found else '')}")
+    reason = _reason(found[1] if found else "")
+    if odd := _INVISIBLE.search(text.split("\n")[line - 1]):
+        reason += f"; the line holds the invisible character U+{ord(odd[0]):04X}"
+    raise BadLine(line, f"this is not valid TOML: {reason}")
 
 
 def line_of(text: str, place: Place) -> int:

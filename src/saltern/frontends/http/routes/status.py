@@ -1,18 +1,24 @@
 """How the server is doing."""
 
+import asyncio
 import importlib.metadata
+from collections.abc import Iterator
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from saltern.contracts.client import Health
 from saltern.contracts.errors import EngineError
-from saltern.frontends.http.access import DRAINING, require_api_key
+from saltern.frontends.http.access import DRAINING, caller_of, require_api_key
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import error_body
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
+from saltern.frontends.keys import Caller
 from saltern.frontends.metrics import EngineCollector
+from saltern.frontends.served import ServedModel
 
 
 def installed_version() -> str:
@@ -30,12 +36,18 @@ def status_router(context: ServerContext) -> APIRouter:
     router = group_router("status", guard=None)  # probes call /health without a key
     keyed = [Depends(require_api_key(context))]
     model = context.model
-    collector = EngineCollector(model.monitor, model.name)
+    probe: asyncio.Task[Health] | None = None
 
     async def check(*, generate: bool) -> Response:
+        nonlocal probe
         if context.draining and context.draining():
             return health_response(Health(False, DRAINING))
-        return health_response(await model.health(generate=generate))
+        if not generate:
+            return health_response(await model.health())
+        # Callers share one, since a probe goes past the queue and every tenant's limits.
+        if probe is None or probe.done():
+            probe = asyncio.create_task(model.health(generate=True))
+        return health_response(await asyncio.shield(probe))
 
     @router.get("/health")
     async def health() -> Response:
@@ -58,8 +70,23 @@ def status_router(context: ServerContext) -> APIRouter:
         return json_response(await model.engine.load())
 
     @router.get("/metrics", dependencies=keyed, response_class=Response)
-    async def metrics() -> Response:
-        """The engine's statistics, in Prometheus's text format."""
+    async def metrics(request: Request) -> Response:
+        """The engine's statistics, in Prometheus's text format. A tenant gets only its own."""
+        collector = _Visible(model, caller_of(request))
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
+
+
+class _Visible(Collector):
+    """The series that one caller may see. Only the admin learns of tenants other than itself."""
+
+    def __init__(self, model: ServedModel, caller: Caller) -> None:
+        tenant = None if caller.tenant is None else caller.tenant.name
+        self._collector = EngineCollector(model.monitor, model.name, tenant=tenant)
+        self._only_totals = tenant is None and not caller.admin
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._collector.collect():
+            if not (self._only_totals and any("tenant" in each.labels for each in family.samples)):
+                yield family
