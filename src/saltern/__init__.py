@@ -20,10 +20,12 @@ _HOMES = {
     "PromptReport": "saltern.contracts.request",
     "Request": "saltern.contracts.request",
     "RequestOutput": "saltern.frontends.outputs",
+    "ResourceGovernor": "saltern.launch.governor",
     "SalternError": "saltern.contracts.errors",
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
     "SpecDecCounters": "saltern.contracts.request",
+    "Tenant": "saltern.contracts.tenancy",
     "TokenScore": "saltern.contracts.request",
 }
 
@@ -43,10 +45,12 @@ __all__ = [
     "PromptReport",
     "Request",
     "RequestOutput",
+    "ResourceGovernor",
     "SalternError",
     "Sampling",
     "SamplingParams",
     "SpecDecCounters",
+    "Tenant",
     "TokenScore",
     "__version__",
 ]
@@ -70,7 +74,9 @@ if TYPE_CHECKING:
         TokenScore,
     )
     from saltern.contracts.sampling import SamplingParams
+    from saltern.contracts.tenancy import Tenant
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
+    from saltern.launch.governor import ResourceGovernor
     from saltern.launch.llm import LLM
 
     __version__: str

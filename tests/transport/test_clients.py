@@ -11,6 +11,8 @@ from dataclasses import replace
 import pytest
 import uvloop
 
+from saltern.contracts.cache_commands import Evict, GetUsage, ReadEvents, Reset, Truncate, Usage
+from saltern.contracts.control import Command
 from saltern.contracts.errors import (
     EngineError,
     EngineLost,
@@ -19,6 +21,7 @@ from saltern.contracts.errors import (
     ReaderTooSlow,
 )
 from saltern.contracts.request import ACCEPTED
+from saltern.contracts.tenancy import Namespace
 from saltern.engine.local import LocalEngine
 from saltern.transport.client import SocketEngine
 from saltern.transport.resuming import ResumingEngine
@@ -316,3 +319,54 @@ def test_a_forked_child_is_refused_and_harms_nothing(client):
 
     assert os.waitpid(child, 0)[1] == 0
     assert len(run(collect(client, make_request(5))).tokens()) == 8
+
+
+def test_commands_are_answered_and_a_waiting_one_holds_up_no_other(client):
+    salted = Namespace(cache_salt="é")
+
+    async def main():
+        start = await client.call(ReadEvents())
+        waiting = asyncio.create_task(client.call(ReadEvents(start.cursor, DEADLINE_S)))
+        assert await client.call(GetUsage()) == []
+        request = make_request(17, salt="é", max_tokens=1)
+        await collect(client, request)
+        (stored,) = (await waiting).events
+        assert (stored.data.namespace, stored.data.tokens) == (salted, list(request.prompt[:16]))
+        assert await client.call(GetUsage()) == [Usage(salted, 1, 1)]
+        assert [await client.call(Evict(salted)) for _ in range(2)] == [1, 0]
+
+    run(main())
+
+
+def test_a_malformed_command_fails_alone(client):
+    class Unknown(Command, frozen=True):
+        answer = int
+
+    async def main():
+        for command in (
+            Unknown(),
+            Truncate(Namespace(), ((5,),), ()),
+            Truncate(Namespace(), ((5,),), (-1,)),
+            Truncate(Namespace(), ((2**70,),), (0,)),
+            Truncate(Namespace(), (("5",),), (0,)),
+        ):
+            with pytest.raises(InvalidRequest):
+                await client.call(command)
+        assert await client.call(Reset()) == 0
+
+    run(main())
+
+
+def test_closing_fails_a_waiting_command_and_a_cancelled_one_does_no_harm(client):
+    async def main():
+        command = ReadEvents((await client.call(ReadEvents())).cursor, DEADLINE_S)
+        cancelled, waiting = (asyncio.create_task(client.call(command)) for _ in range(2))
+        await client.call(GetUsage())
+        cancelled.cancel()
+        assert await client.call(GetUsage()) == []
+        await asyncio.to_thread(client.close)
+        for call in (waiting, client.call(Reset())):
+            with pytest.raises(EngineLost, match="shut down"):
+                await call
+
+    run(main())

@@ -229,3 +229,19 @@ def test_no_descriptor_outlasts_the_requests_that_needed_it(site):
         assert len(run(collect_all(client, [make_request(5)] * 3))[2].tokens()) == 8
 
     wait_for(lambda: descriptors() <= before)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        7,
+        {"type": "Evict"},
+        {"type": "Evict", "namespace": {"cache_salt": ""}},
+        {"type": "ReadEvents", "after": [1]},
+    ],
+)
+def test_a_command_of_the_wrong_shape_is_named(command):
+    (payload,) = FrameReader().feed(messages.pack_call(0, command))
+
+    with pytest.raises(InvalidRequest, match="malformed"):
+        messages.unpack_call(messages.decode_from_client(payload))

@@ -39,6 +39,8 @@ class EngineInfo:
     weight_bytes: int
     kv_cache_bytes: int
     pid: int
+    kv_events_endpoint: str | None = None  # as bound, like the next
+    kv_events_replay_endpoint: str | None = None
 
 
 class EngineClient(Protocol):

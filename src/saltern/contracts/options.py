@@ -6,10 +6,12 @@ To add an option, add one field.
 import contextlib
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from saltern.contracts.errors import InvalidOption
@@ -20,6 +22,7 @@ _T = TypeVar("_T")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
+_ENDPOINT = re.compile(r"tcp://(?:(\*|[\w.-]+)|\[([\da-fA-F:.]+)\]):(\d{1,5})", re.ASCII)
 _DAY_S = 86400
 
 
@@ -76,6 +79,22 @@ class Text:
         if isinstance(value, str) and value.strip():
             return value
         raise ValueError(f"must be a string that is not empty, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint(Text):
+    """A ZeroMQ address to bind. The host * is every interface, and the port 0 any free one."""
+
+    def check(self, value: object) -> str:
+        self.split(value)
+        return str(value)
+
+    @staticmethod
+    def split(value: object) -> tuple[str, int]:
+        match = _ENDPOINT.fullmatch(value) if isinstance(value, str) else None
+        if match is None or int(match[3]) > 65535:
+            raise ValueError(f"must be tcp://HOST:PORT, with a port up to 65535, got {value!r}")
+        return match[1] or match[2], int(match[3])
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,10 +312,13 @@ class EngineOptions(Options):
         True, Switch(), "Capacity", "reuse the KV blocks of a prefix seen before"
     )
     kv_events_endpoint: str | None = _option(
-        None, Text(), "Cache", "publish KV events over ZeroMQ at tcp://HOST:PORT (default: off)"
+        None, Endpoint(), "Cache", "publish KV events over ZeroMQ at tcp://HOST:PORT (default: off)"
     )
     kv_events_replay_endpoint: str | None = _option(
-        None, Text(), "Cache", "where subscribers ask for missed events (default: the next port)"
+        None,
+        Endpoint(),
+        "Cache",
+        "where subscribers ask for missed events (default: the next port)",
     )
     kv_disk: str | None = _option(
         None, Text(), "Cache", "a folder that keeps cached blocks across restarts (default: none)"
@@ -304,3 +326,34 @@ class EngineOptions(Options):
     kv_disk_size: int | None = _option(
         None, Size(), "Cache", "the most that this folder may hold (default: 16GiB)"
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(folder := vars(self)["kv_disk"], os.PathLike):
+            object.__setattr__(self, "kv_disk", os.fspath(folder))
+        super().__post_init__()
+        self._check_events()
+        self._settle_disk()
+
+    def _settle_disk(self) -> None:
+        if self.kv_disk is None:
+            if self.kv_disk_size is not None:
+                raise InvalidOption("kv_disk_size (--kv-disk-size) needs a folder: set --kv-disk.")
+        elif not self.enable_prefix_caching:
+            raise InvalidOption("kv_disk (--kv-disk) needs prefix caching, which is turned off.")
+        else:  # a restarted engine must find it, wherever its caller has gone since
+            try:
+                object.__setattr__(self, "kv_disk", str(Path(self.kv_disk).expanduser().absolute()))
+            except RuntimeError as error:  # there is no such user
+                raise InvalidOption(f"kv_disk (--kv-disk) {self.kv_disk}: {error}") from None
+
+    def _check_events(self) -> None:
+        if self.kv_events_replay_endpoint is not None and self.kv_events_endpoint is None:
+            raise InvalidOption(
+                "kv_events_replay_endpoint (--kv-events-replay-endpoint) "
+                "needs --kv-events-endpoint."
+            )
+        if self.kv_events_endpoint is not None and not self.enable_prefix_caching:
+            raise InvalidOption(
+                "kv_events_endpoint (--kv-events-endpoint) would have nothing to publish "
+                "with --no-enable-prefix-caching."
+            )

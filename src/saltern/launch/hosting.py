@@ -15,6 +15,7 @@ from saltern.frontends.served import ServedModel
 from saltern.launch.directory import Directory
 from saltern.launch.joining import Attachment, serve_model
 from saltern.launch.preparing import prepare_model
+from saltern.launch.publishing import Publishing
 from saltern.launch.supervisor import Plan, Supervisor
 from saltern.launch.wiring import load_engine
 
@@ -29,22 +30,34 @@ class Hosted:
 
 
 def in_this_process(plan: Plan) -> Hosted:
-    prepared = prepare_model(plan.model, plan.model_options, plan.engine_options, plan.progress)
-    core, info = load_engine(
-        prepared.manifest,
-        prepared.checkpoint,
-        prepared.tokenizer.vocabulary,
-        plan.engine_options,
-        plan.progress,
-        hang_timeout_s=plan.process_options.hang_timeout,
-    )
+    publishing = Publishing(plan.engine_options)
+    try:
+        prepared = prepare_model(plan.model, plan.model_options, plan.engine_options, plan.progress)
+        core, info = load_engine(
+            prepared.manifest,
+            prepared.checkpoint,
+            prepared.tokenizer.vocabulary,
+            plan.engine_options,
+            plan.progress,
+            hang_timeout_s=plan.process_options.hang_timeout,
+        )
+    except BaseException:
+        publishing.cancel()
+        raise
+    info = publishing.noted_in(info)
     engine = LocalEngine(core, max_queued_requests=plan.engine_options.max_queued_requests)
+    wait_for_publisher = publishing.start(engine.host)
+
+    def wait() -> None:
+        engine.close()
+        wait_for_publisher()
+
     return Hosted(
         served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine, engine),
         checkpoint=prepared.checkpoint,
         directory=None,
         stop=engine.stop,
-        wait=engine.close,
+        wait=wait,
     )
 
 

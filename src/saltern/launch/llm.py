@@ -4,12 +4,15 @@ import asyncio
 import atexit
 import os
 import threading
+import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
+
+import msgspec
 
 from saltern.contracts.client import EngineClient, Health
 from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidOption, InvalidRequest
@@ -19,13 +22,18 @@ from saltern.contracts.options import (
     EngineOptions,
     ModelOptions,
     ProcessOptions,
+    Seconds,
     ServerOptions,
 )
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
+from saltern.contracts.tenancy import Tenant
 from saltern.frontends.batch import Batch
+from saltern.frontends.cache_control import CacheControl, Conversation
+from saltern.frontends.kv_json import event_json
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.launch.blocking import run_blocking
+from saltern.launch.governor import ResourceGovernor
 from saltern.launch.hosting import (
     Hosted,
     attach_info,
@@ -38,7 +46,6 @@ from saltern.launch.snapshots import snapshots
 from saltern.launch.supervisor import Plan
 
 Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -150,12 +157,44 @@ class LLM:
         """What /health_generate answers, after running a token."""
         return run_blocking(self.served.health(generate=True))
 
+    @property
+    def resource_governor(self) -> ResourceGovernor:
+        return ResourceGovernor(self.served)
+
+    def get_kv_cache_capacity(self) -> dict[str, int]:
+        """The size of the cache in memory, under TensorRT-LLM's names."""
+        load = run_blocking(self.engine.load())
+        blocks, size = load.total_kv_blocks, load.kv_block_size
+        return {"maxNumBlocks": blocks, "tokensPerBlock": size, "maxNumTokens": blocks * size}
+
+    def get_kv_cache_load(self) -> dict[str, Any]:
+        """The blocks that live requests hold, under TensorRT-LLM's names. It never waits."""
+        load = run_blocking(self.engine.load())
+        totals = {
+            "timestampUnixNanos": time.time_ns(),
+            "usedKvBlocks": load.used_kv_blocks,
+            "totalKvBlocks": load.total_kv_blocks,
+        }
+        rank = {"rank": 0, **totals, "runningRequests": load.running_requests}
+        return {**totals, "ranks": [rank]}
+
+    def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """The cache's events since the last call. If there are none, wait `timeout` seconds."""
+        self._check_open()
+        try:
+            wait_s = 0.0 if timeout is None else Seconds(0).check(timeout)
+        except ValueError as error:
+            raise InvalidRequest(f"timeout {error}", param="timeout") from None
+        events = run_blocking(CacheControl(self.served).take_events(wait_s))
+        return [msgspec.to_builtins(event_json(each, self.served.info)) for each in events]
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        tenant: Tenant | str | None = None,
         priority: int = 0,
     ) -> list[RequestOutput]:
         """Continue one prompt (text or token ids) or a list of them. Always returns a list."""
@@ -163,7 +202,7 @@ class LLM:
         single = isinstance(prompts, str) or _holds(prompts, Integral)
         batch = _batch(prompts, "prompts", single=single)
         jobs = [
-            self._completion_job(prompt, each, cache_salt, priority, stream=False)
+            self._completion_job(prompt, each, cache_salt, tenant, priority, stream=False)
             for prompt, each in zip(batch, _spread(params, len(batch)), strict=True)
         ]
         return self._complete(jobs)
@@ -174,6 +213,7 @@ class LLM:
         params: Params = None,
         *,
         cache_salt: str | None = None,
+        tenant: Tenant | str | None = None,
         priority: int = 0,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -197,6 +237,7 @@ class LLM:
                 each,
                 request_id=_new_id(),
                 cache_salt=cache_salt,
+                tenant=_tenant(tenant),
                 priority=priority,
                 prompt_param="messages",
             )
@@ -209,6 +250,7 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
+        tenant: Tenant | str | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the output so far each time it grows. Closing the iterator aborts the request.
@@ -218,7 +260,7 @@ class LLM:
         self._check_open()
         (each,) = _spread(params, 1)
         job = await asyncio.to_thread(
-            self._completion_job, prompt, each, cache_salt, priority, stream=True
+            self._completion_job, prompt, each, cache_salt, tenant, priority, stream=True
         )
         async with aclosing(snapshots(self.served.stream(job))) as outputs:
             async for output in outputs:
@@ -247,6 +289,7 @@ class LLM:
         prompt: Prompt,
         params: SamplingParams,
         cache_salt: str | None,
+        tenant: Tenant | str | None,
         priority: int,
         *,
         stream: bool,
@@ -256,6 +299,7 @@ class LLM:
             params,
             request_id=_new_id(),
             cache_salt=cache_salt,
+            tenant=_tenant(tenant),
             priority=priority,
             stream=stream,
             default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
@@ -308,6 +352,10 @@ def _why_stopped(error: BaseException | None) -> str:
     if isinstance(error, EngineError):
         return str(error)
     return f"The engine was stopped by a fatal error: {type(error).__name__}: {error}"
+
+
+def _tenant(given: Tenant | str | None) -> Tenant | None:
+    return given if given is None or isinstance(given, Tenant) else Tenant(given)
 
 
 def _new_id() -> str:

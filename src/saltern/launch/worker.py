@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import signal
 import socket
 from pathlib import Path
 
@@ -11,14 +12,18 @@ from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions
+from saltern.engine.core import Engine
 from saltern.engine.thread import EngineThread
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.vocabulary import Vocabulary
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, read_facts, write_facts
 from saltern.launch.parent import Parent, unwinding_on_sigterm
+from saltern.launch.publishing import Publishing
 from saltern.launch.wiring import load_engine
 from saltern.transport.server import EngineServer
+
+_FLUSH_S = 1.5  # the supervisor kills what is left after 2 s
 
 
 def main(parent: Parent) -> int:
@@ -27,6 +32,9 @@ def main(parent: Parent) -> int:
     options = EngineOptions(**settings["engine_options"])
     with unwinding_on_sigterm(), parent.reporting_errors():
         manifest = read_facts(directory.manifest, Manifest)
+        restarted = directory.engine_info.exists()
+        first = read_facts(directory.engine_info, EngineInfo) if restarted else None
+        publishing = Publishing(options, first)
         engine, info = load_engine(
             manifest,
             open_checkpoint(Path(manifest.source)),
@@ -36,16 +44,26 @@ def main(parent: Parent) -> int:
             hang_timeout_s=settings["hang_timeout_s"],
             board=Board(directory.board),
         )
-        if directory.engine_info.exists():
-            _check_unchanged(read_facts(directory.engine_info, EngineInfo), info, manifest)
+        info = publishing.noted_in(info)
+        if first is not None:
+            _check_unchanged(first, info, manifest)
         else:
             write_facts(directory.engine_info, info)
     gc.freeze()  # what exists now lives for good: spare the collector from walking it
     thread = EngineThread(engine, max_queued_requests=options.max_queued_requests)
+    publishing.start(thread, directory.batch_count)
+    if options.kv_disk is not None:
+        signal.signal(signal.SIGTERM, lambda *_: _flush_and_end(engine))
     parent.send(ready=True)  # first, or a request's crash could pass for a failure to load
     EngineServer(thread, info, socket.socket(fileno=settings["listener"]))
     thread.wait()
     return 1  # only a failure ends that thread
+
+
+def _flush_and_end(engine: Engine) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    engine.flush_disk(_FLUSH_S)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _check_unchanged(first: EngineInfo, info: EngineInfo, manifest: Manifest) -> None:

@@ -28,6 +28,7 @@ from saltern.transport.messages import (
 )
 
 _READ_BYTES = 2**16
+_LARGE_ANSWER_BYTES = 2**18
 _REDIAL_S = 0.02
 
 
@@ -102,6 +103,8 @@ class Connection:
             del self._calls[number]
         if isinstance(reply, EngineError):
             raise reply
+        if len(reply.answer) > _LARGE_ANSWER_BYTES:  # a snapshot could hold up the loop
+            return await asyncio.to_thread(messages.unpack_reply, reply, command)
         return messages.unpack_reply(reply, command)
 
     def report_given_up(self) -> None:

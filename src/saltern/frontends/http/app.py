@@ -11,6 +11,7 @@ from saltern.frontends.http.pacing import Paced
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
 from saltern.frontends.http.routes.management import management_router
@@ -22,7 +23,7 @@ from saltern.frontends.http.routes.tokens import tokens_router
 def create_openai_router(context: ServerContext) -> APIRouter:
     """Every route group. Keys, limits and the error shape travel with it into any FastAPI app."""
     router, intake = APIRouter(), Intake(context.client_timeout_s)
-    for group in _caller_groups(context, intake) + _operator_groups(context):
+    for group in _caller_groups(context, intake) + _operator_groups(context, intake):
         router.include_router(group)
     return router
 
@@ -43,7 +44,8 @@ def create_app(context: ServerContext) -> FastAPI:
         """This document."""
         return json_response(app.openapi())
 
-    intake, operator_groups = Intake(context.client_timeout_s), _operator_groups(context)
+    intake = Intake(context.client_timeout_s)
+    operator_groups = _operator_groups(context, intake)
     for group in (*_caller_groups(context, intake), *operator_groups, schema):
         app.include_router(group)
     # The last to be added is the first to run.
@@ -65,8 +67,8 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
     ]
 
 
-def _operator_groups(context: ServerContext) -> list[APIRouter]:
-    return [management_router(context)]
+def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
+    return [management_router(context), cache_router(context, intake)]
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

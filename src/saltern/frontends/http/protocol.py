@@ -5,9 +5,11 @@ uvicorn has none of these. It waits for ever for a head, of any size, and for a 
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from saltern.frontends.http.errors import HttpError, error_response
@@ -18,6 +20,24 @@ MAX_PIPELINED_REQUESTS = 64
 
 _CHECKS_PER_TIMEOUT = 4
 _PROBE_STARTS = tuple(f"GET {path} ".encode() for path in PROBES)
+_LINK = "saltern.link"
+
+
+@dataclass(slots=True)
+class Link:
+    """A request's connection, for a reply that would never end by itself."""
+
+    transport: asyncio.Transport
+    closing: bool = False  # the server waits for this connection, to stop
+
+    def drop_if_stalled(self) -> None:
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+
+
+def link_of(scope: Scope) -> Link | None:
+    """None under a server that does not use `guarded_protocol`."""
+    return scope.get(_LINK)
 
 
 def guarded_protocol(client_timeout_s: float = 30.0) -> type[asyncio.Protocol]:
@@ -82,6 +102,7 @@ class _Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._link = Link(transport)
         self._unanswered: deque[RequestResponseCycle] = deque()
         self._in_head = False
         self._framing_bytes = 0  # received in a row that were not body: a head, or trailers
@@ -107,6 +128,7 @@ class _Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._in_head = True
         super().on_message_begin()
+        cast(Scope, self.scope)[_LINK] = self._link
 
     def on_headers_complete(self) -> None:
         self._framing_bytes = 0
@@ -136,6 +158,10 @@ class _Connection(HttpToolsProtocol):
             self._unanswered.popleft()
         self._idle_checks = 0
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        self._link.closing = True
+        super().shutdown()
 
     def resume_writing(self) -> None:
         self._unsent_bytes = 0  # the client has read, though the buffer may soon be as full

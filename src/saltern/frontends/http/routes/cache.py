@@ -1,0 +1,138 @@
+"""The operator's routes for the prefix cache: its events, and what may be dropped from it."""
+
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict, Field
+
+from saltern.contracts.cache_commands import Truncate
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.tenancy import Namespace
+from saltern.frontends.cache_control import CacheControl
+from saltern.frontends.http.access import require_operator
+from saltern.frontends.http.body import Body, Items, documented
+from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.errors import quote
+from saltern.frontends.http.fields import Messages, TemplateFields, check_model
+from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.kv_stream import event_list, event_stream
+from saltern.frontends.http.replies import json_response
+from saltern.frontends.http.router import group_router
+from saltern.frontends.served import ServedModel
+
+# vLLM's. Either value is met: a running request has the bits that starting it over would give,
+# and no cache is external, the disk tier being this server's own.
+_RESET_SWITCHES = ("reset_running_requests", "reset_external")
+_BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off")
+
+
+class NamespaceFields(Body):
+    model: str | None = None
+    tenant: str | None = None
+    cache_salt: Annotated[str | None, Field(repr=False)] = None
+
+    def namespace(self, model: ServedModel) -> Namespace:
+        check_model(self.model, model)
+        return Namespace(tenant=self.tenant, cache_salt=self.cache_salt)
+
+
+class EvictBody(NamespaceFields):
+    model_config = ConfigDict(extra="allow")  # to refuse them without repeating their values
+
+
+class TruncateBody(NamespaceFields, TemplateFields):
+    messages: Messages
+    messages_to_retain: Messages = Field(default_factory=list)
+
+    def plan(self, control: CacheControl, model: ServedModel) -> Truncate:
+        render = partial(self.encode_messages, model=model)
+        namespace = self.namespace(model)
+        return control.plan_messages(namespace, self.messages, self.messages_to_retain, render)
+
+
+class TruncateTokensBody(NamespaceFields):
+    prefixes: Items[Items[int]]
+    num_tokens_to_keep: Items[int]
+
+    def plan(self, control: CacheControl, model: ServedModel) -> Truncate:
+        return control.plan_tokens(self.namespace(model), self.prefixes, self.num_tokens_to_keep)
+
+
+def cache_router(context: ServerContext, intake: Intake) -> APIRouter:
+    router = group_router("cache", require_operator(context))
+    control = CacheControl(context.model)
+    _add_reports(router, control, context)
+    _add_drops(router, control, context.model, intake)
+    return router
+
+
+def _add_reports(router: APIRouter, control: CacheControl, context: ServerContext) -> None:
+    @router.post("/kv_cache_events")
+    async def kv_cache_events() -> Response:
+        """The events since the last call, whoever made that."""
+        return event_list(await control.take_events(), context.model.info)
+
+    @router.get("/kv_cache_events/stream")
+    async def kv_cache_event_stream(request: Request) -> Response:
+        """Server-sent events: a snapshot, or what follows `Last-Event-ID`, and then each change."""
+        return event_stream(request, control, context)
+
+    @router.get("/kv_cache/usage")
+    async def kv_cache_usage() -> Response:
+        """The cached blocks of each tenant and salt."""
+        return json_response({"namespaces": await control.usage()})
+
+
+def _add_drops(
+    router: APIRouter, control: CacheControl, model: ServedModel, intake: Intake
+) -> None:
+    async def cut(request: Request, kind: type[TruncateBody | TruncateTokensBody]) -> Response:
+        body, size_bytes = await intake.read(request, kind)
+        await control.truncate(
+            await intake.lanes_of(request).run(size_bytes, partial(body.plan, control, model))
+        )
+        return Response()
+
+    @router.post("/_resource_governor/truncate", openapi_extra=documented(TruncateBody))
+    @router.post("/_control/kv_cache/truncate", openapi_extra=documented(TruncateBody))
+    async def truncate(request: Request) -> Response:
+        """Drop the cached blocks of `messages` that lie beyond `messages_to_retain`."""
+        return await cut(request, TruncateBody)
+
+    @router.post("/_control/kv_cache/truncate_tokens", openapi_extra=documented(TruncateTokensBody))
+    async def truncate_tokens(request: Request) -> Response:
+        """Drop the cached blocks of each prefix that lie beyond its number of tokens to keep."""
+        return await cut(request, TruncateTokensBody)
+
+    @router.post("/kv_cache/evict", openapi_extra=documented(EvictBody))
+    async def evict(request: Request) -> Response:
+        """Drop the blocks of one tenant and salt, from every tier."""
+        body, _ = await intake.read(request, EvictBody)
+        # A misspelt name would count as left out, and so pick another namespace.
+        advice = "name the namespace by tenant and cache_salt, in the body"
+        _refuse_unknown(request.query_params, (), advice)
+        _refuse_unknown(body.model_extra or (), ("blocks",), advice)  # a row of usage has that
+        blocks = await control.evict(body.namespace(model))
+        return json_response(
+            {"tenant": body.tenant, "cache_salt": body.cache_salt, "blocks": blocks}
+        )
+
+    @router.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        """Drop every cached block, from every tier. Running requests are not disturbed."""
+        advice = "this route drops everything, and /kv_cache/evict one namespace"
+        _refuse_unknown(request.query_params, _RESET_SWITCHES, advice)
+        for name, value in request.query_params.multi_items():
+            if value.lower() not in _BOOLEANS:
+                raise InvalidRequest(
+                    f"{name} must be true or false, got {quote(value)}", param=name
+                )
+        return json_response({"success": True, "blocks": await control.reset()})
+
+
+def _refuse_unknown(names: Iterable[str], known: Collection[str], advice: str) -> None:
+    for name in names:
+        if name not in known:
+            raise InvalidRequest(f"{quote(name)} is not known here: {advice}", param=name)
