@@ -25,12 +25,16 @@ _STOP_S = 30
 class Server:
     url: str
     pid: int
+    key: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        keyed = {} if self.key is None else {"Authorization": f"Bearer {self.key}"}
+        return {"Content-Type": "application/json", **keyed}
 
     def open(self, path: str, body: object = None) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, data, self.headers)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         response: HTTPResponse = direct.open(request, timeout=_START_S)
         return response

@@ -37,6 +37,8 @@ class Script:
     def copy_block(self, source, target):
         pass
 
+    read_block = write_block = None  # it has no disk tier
+
 
 def scripted_rig(tokens=NEW_TEXT, *, blocks=2048, **options):
     rig = Rig(Script(tokens), WORDS, max_positions=min(8192, 16 * blocks), blocks=blocks, **options)

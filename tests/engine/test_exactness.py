@@ -8,7 +8,7 @@ import pytest
 from saltern.backends.cpu.library import available_tiers
 from tests.engine.clock import cheap_rows, int4, sixteen_bit
 from tests.engine.rig import make_request
-from tests.engine.variety import random_request, random_rig, repetitive_request
+from tests.engine.variety import TENANTS, random_request, random_rig, repetitive_request
 
 
 def run_in_a_crowd(make_rig, alone, pick, requests, **options):
@@ -37,6 +37,13 @@ def test_nothing_around_a_request_changes_its_bits(make_rig, alone, seed):
         speculative=pick.choice(["ngram", "none"]),
         step_ms=pick.choice([cheap_rows, sixteen_bit, int4]),
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tenants_change_no_bit(make_rig, alone, seed):
+    pick = random.Random(seed)
+    requests = [replace(random_request(pick), tenant=pick.choice(TENANTS)) for _ in range(8)]
+    run_in_a_crowd(make_rig, alone, pick, requests, budgets=[7, 33, 256], speculative="ngram")
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from saltern.contracts.tenancy import Tenant
 from tests.engine.rig import EOS, make_prompt, make_request
 
 CONTEXT = 128
+TENANTS = (None, Tenant("a"), Tenant("b", max_requests=1), Tenant("c", 2, max_cache_share=0.25))
 
 
 def random_request(pick):

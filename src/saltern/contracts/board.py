@@ -22,16 +22,20 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
+from saltern.contracts import tenant_board
 from saltern.contracts.client import Health, Load
-from saltern.contracts.monitor import Death, DeathCause, Histogram, Processes, Statistics
-
-_SECONDS = (
-    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
-    *(1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 1280.0, 2560.0),
+from saltern.contracts.monitor import (
+    SECONDS_BOUNDS,
+    Death,
+    DeathCause,
+    Histogram,
+    Processes,
+    Statistics,
 )
+
 _TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
 _BOUNDS = {
-    each.name: _SECONDS if each.name.endswith("_s") else _TOKENS
+    each.name: SECONDS_BOUNDS if each.name.endswith("_s") else _TOKENS
     for each in fields(Statistics)
     if each.type is Histogram
 }
@@ -55,7 +59,8 @@ _HEARTBEAT, _LOAD, _VERSION, _KEYS = (_AT[n] for n in ("heartbeat", "load", "ver
 _WORDS_BYTES = 8 * sum(_PARTS.values())
 _PAGE_BYTES = 2**20  # holds the longest facts as JSON
 _PAGE_HEADER = struct.Struct("=II")  # the length and CRC of that JSON
-_SIZE_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
+_TENANTS_AT_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
+_SIZE_BYTES = _TENANTS_AT_BYTES + tenant_board.SIZE_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +87,8 @@ class Board:
                 self._memory = mmap.mmap(file.fileno(), _SIZE_BYTES)
         words = memoryview(self._memory)[:_WORDS_BYTES]
         self._integers, self._floats = words.cast("q"), words.cast("d")
+        rows = memoryview(self._memory)[_TENANTS_AT_BYTES:]
+        self.tenants = tenant_board.TenantBoard(rows, path, _TENANTS_AT_BYTES)
         self._facts = (0, Processes())  # as last read, after their version
         self._lock = threading.RLock()  # among the supervisor's threads
 
@@ -89,7 +96,8 @@ class Board:
     def create(cls, path: Path) -> Self:
         path.touch(mode=0o600, exist_ok=False)
         with path.open("r+b") as file:  # on a full disk, a write to a sparse file would be SIGBUS
-            os.posix_fallocate(file.fileno(), 0, _SIZE_BYTES)
+            os.posix_fallocate(file.fileno(), 0, _TENANTS_AT_BYTES + tenant_board.COUNT_BYTES)
+            file.truncate(_SIZE_BYTES)
         return cls(path)
 
     # Anyone reads.
@@ -127,7 +135,7 @@ class Board:
             at = _AT[name]
             counts = self._integers[at + 1 : at + _PARTS[name]]
             values[name] = Histogram(bounds, tuple(counts), self._floats[at])
-        return Statistics(load=self.load(), **values)
+        return Statistics(load=self.load(), tenants=self.tenants.view(), **values)
 
     def processes(self) -> Processes:
         known, facts = self._facts
@@ -164,6 +172,10 @@ class Board:
         words = self._integers
         words[_LOAD + 1], words[_LOAD + 2] = running_requests, used_blocks
         words[_LOAD + 3] = cached_blocks
+
+    def clear_usage(self) -> None:
+        self.set_usage(0, 0, 0)
+        self.tenants.clear("running_requests", "cached_blocks")
 
     def set_capacity(self, total_blocks: int, block_size: int) -> None:
         self._integers[_LOAD + 4], self._integers[_LOAD + 5] = total_blocks, block_size
@@ -218,7 +230,7 @@ class Board:
             )
             self._floats[_HEARTBEAT + 1] = 0.0
             self._integers[_HEARTBEAT + 2] = 0
-            self.set_usage(0, 0, 0)
+            self.clear_usage()
             return death
 
 

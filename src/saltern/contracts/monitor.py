@@ -1,5 +1,6 @@
 """What an operator can learn of an engine and its processes, even while it is down."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -8,6 +9,11 @@ from saltern.contracts.client import Load
 Phase = Literal["loading", "ready", "stuck", "restarting", "fatal"]
 DeathCause = Literal["crash", "hang", "killed"]
 """`killed` is from outside, and so says nothing about the requests in the step."""
+
+SECONDS_BOUNDS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 1280.0, 2560.0),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,10 +43,26 @@ class Histogram:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TenantStatistics:
+    open_requests: int  # those that are not running wait
+    running_requests: int
+    cached_blocks: int
+
+    # Totals, as in `Statistics`.
+    finished_requests: int
+    refused_requests: int
+    prompt_tokens: int
+    cached_prompt_tokens: int
+    output_tokens: int
+    first_token_time_s: Histogram
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Statistics:
     """Totals since the server started. None falls at a restart or counts recomputed work again."""
 
-    load: Load  # the one part that is not a total
+    load: Load  # not a total
+    tenants: Mapping[str, TenantStatistics]  # of those that have sent a request
 
     prompt_tokens: int  # once a request, at its first token
     cached_prompt_tokens: int  # those of them that came from the cache

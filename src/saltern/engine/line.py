@@ -1,4 +1,4 @@
-"""The order in which new requests start."""
+"""The order in which one tenant's new requests start."""
 
 from __future__ import annotations
 

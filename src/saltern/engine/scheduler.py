@@ -1,10 +1,10 @@
 """Decides which tokens each step computes.
 
 There are no phases: a sequence has tokens known and tokens computed, and a step narrows the gap.
-Streams, which are one token behind, come first. Prompts get what they leave, and one is admitted
-only when all the others catch up within the step, or else to overtake a long one. So:
+Streams, which are one token behind, come first. Prompts get what they leave, tenant by tenant. One
+is admitted only when its tenant's others catch up within the step, or to overtake a long one. So:
 
-- At most two running sequences are more than a token behind.
+- At most two running sequences of a tenant are more than a token behind.
 - Every prefix that is under way is in the cache by the time a sequence that shares it looks, so
   requests that arrive together compute it once.
 - The oldest is never preempted and the pool holds one full context, so work always completes.
@@ -16,40 +16,50 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 from saltern.backends.runner import Capacity
 from saltern.contracts.board import Board
+from saltern.contracts.tenancy import Tenant
+from saltern.engine import fairness
 from saltern.engine.blocks import blocks_for
 from saltern.engine.cache import KvCache
-from saltern.engine.line import Line
+from saltern.engine.lane import Lane, slots_of
+from saltern.engine.lanes import Lanes
 from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
 
 
 class Scheduler:
-    """Requests wait in line, then take turns to move their sequences into the running slots."""
+    """Moves sequences between their tenants' lanes and the running slots."""
 
     def __init__(
-        self, cache: KvCache, capacity: Capacity, cost: StepCost, line: Line, board: Board
+        self,
+        cache: KvCache,
+        capacity: Capacity,
+        cost: StepCost,
+        clock: Callable[[], float],
+        board: Board,
     ) -> None:
         self._board = board
         self._cache = cache
         self._capacity = capacity
         self._cost = cost
-        # Each stream is sure of a row and its logits in every step.
-        self._slots = min(capacity.max_slices, capacity.max_rows, capacity.max_wanted)
-        self._line = line
-        self._newcomer: Group | None = None  # the first in line, once it has joined the turns
-        self._suspects: OrderedDict[Group, None] = OrderedDict()  # they skip the line
-        self._turns: OrderedDict[Group, None] = OrderedDict()  # those with waiting sequences
+        self._slots = slots_of(capacity)
+        self._lanes = Lanes(capacity, clock)
+        self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._running: list[Sequence] = []  # oldest first
-        self._too_big: Sequence | None = None  # not worth another try until blocks are released
-        self._overtook = False  # whether a short prompt went before a long one in the last step
+        self._too_big: set[Sequence] = set()  # not worth another try until blocks are released
+        self._held_back: set[Lane] = set()  # they start nothing in this step
 
     @property
     def running_requests(self) -> int:
         return len({sequence.group for sequence in self._running})
+
+    @property
+    def running_by_tenant(self) -> dict[str | None, int]:
+        return {lane.tenant: lane.running_requests for lane in self._lanes.busy}
 
     @property
     def free_slots(self) -> int:
@@ -60,13 +70,17 @@ class Scheduler:
         """The requests that are considered for a step."""
         if self._suspects:
             return {next(iter(self._suspects))}
-        return {*self._turns, *(sequence.group for sequence in self._running)}
+        lanes = filter(None, (*self._lanes.busy, self._lanes.hungriest))
+        return {*(g for lane in lanes for g in lane.turns), *(s.group for s in self._running)}
+
+    def limits(self, group: Group) -> Tenant | None:
+        """Those of the newest request of a request's tenant."""
+        return self._lanes.limits(group)
 
     def add(self, group: Group) -> None:
+        self._lanes.add(group)
         if group.waiting[0].suspect:
             self._suspects[group] = None
-        else:
-            self._line.add(group)
 
     def fork(self, sequence: Sequence) -> list[Sequence]:
         """Return a request's other choices. They keep the prompt's blocks while they wait."""
@@ -77,50 +91,64 @@ class Scheduler:
         twins = [self._cache.fork(sequence, choice) for choice in range(1, group.request.n)]
         if twins:
             group.waiting.extend(twins)
-            self._turns[group] = None
+            self._lanes.of(group).turns[group] = None
         return twins
 
     def remove(self, sequence: Sequence) -> None:
-        group = sequence.group
-        if sequence in group.running:
-            group.running.remove(sequence)
+        if sequence in sequence.group.running:
             self._running.remove(sequence)
-        else:
-            group.waiting.remove(sequence)
-        if not group.waiting:
-            self._turns.pop(group, None)
-        if group.finished:
-            self._line.discard(group)
-            self._suspects.pop(group, None)
-            if group is self._newcomer:
-                self._newcomer = None
+        self._lanes.remove(sequence)
+        if sequence.group.finished:
+            self._suspects.pop(sequence.group, None)
         self._release(sequence)
 
     def schedule(self) -> Step:
+        self._held_back.clear()
         self._isolate()
         self._share_slots()
         self._grow()
-        prompts = [sequence for sequence in self._running if not sequence.streaming]
-        while len(prompts) == 1 and self._overtake(prompts[0]):
-            if not self._running[-1].streaming:
-                prompts.append(self._running[-1])
-        streams = [sequence for sequence in self._running if sequence not in prompts]
-        self._overtook = len(prompts) > 1 and not self._overtook  # by turns, so neither starves
+        if self._lanes.contested and not self._suspects:
+            self._seat_tenants()
+        lanes = self._lanes_by_turn()
+        for lane in lanes:
+            while len(prompts := lane.prompts) == 1 and self._overtake(lane, prompts[0]):
+                pass
         step = Step(self._capacity, self._cost)
-        for sequence in streams:
-            self._cache.publish(sequence, step.add(sequence))
-        for sequence in reversed(prompts) if self._overtook else prompts:
-            if step.has_room:
+        for sequence in self._running:
+            if sequence.streaming:
                 self._cache.publish(sequence, step.add(sequence))
-        while step.has_room and len(self._running) < self._slots:
-            group = self._next_turn()
-            if group is None or not self._admit(group):
-                break  # skipping ahead would let small requests starve a large one
-            self._cache.publish(self._running[-1], step.add(self._running[-1]))
+        yielding = fairness.yielding(lanes, self._capacity.max_rows)
+        for lane in lanes:
+            # A newcomer waits for the step that is under way, so a backlog yields in advance too.
+            early = lane.open_requests > 1 and self._lanes.expects_other(lane)
+            step.begin_turn(yielding=early or lane in yielding)
+            self._add_prompts(step, lane)
         if not step.work.prompt_rows:
             for sequence in step.sequences:
                 sequence.steady = True
         return step
+
+    def _lanes_by_turn(self) -> list[Lane]:
+        if self._suspects:
+            return [self._lanes.of(next(iter(self._suspects)))]
+        if not self._running and (lane := self._lanes.hungriest) is not None:
+            return [lane]
+        return sorted(self._lanes.busy, key=lambda lane: lane.led_at)
+
+    def _add_prompts(self, step: Step, lane: Lane) -> None:
+        prompts, leads = lane.prompts, not step.work.prompt_rows
+        if leads:
+            lane.overtook = len(prompts) > 1 and not lane.overtook  # by turns, so neither starves
+        for sequence in reversed(prompts) if lane.overtook else prompts:
+            if step.has_room:
+                self._cache.publish(sequence, step.add(sequence))
+        while step.has_room and self.free_slots:
+            group = self._next_turn(lane)
+            if group is None or not self._admit(group):
+                break  # skipping ahead would let small requests starve a large one
+            self._cache.publish(self._running[-1], step.add(self._running[-1]))
+        if leads and step.work.prompt_rows:
+            self._lanes.note_lead(lane)
 
     def _isolate(self) -> None:
         """Pause all but the choices of the first suspect that have yet to send anything new."""
@@ -133,12 +161,12 @@ class Scheduler:
                 return
             del self._suspects[group]
 
-    def _overtake(self, long: Sequence) -> bool:
+    def _overtake(self, lane: Lane, long: Sequence) -> bool:
         """Admit the next in line beside a long prompt, if it is short and needs none of that."""
         max_rows = self._capacity.max_rows
-        if len(long.tokens) - long.computed <= max_rows or len(self._running) == self._slots:
+        if len(long.tokens) - long.computed <= max_rows or not self.free_slots:
             return False
-        group = self._next_turn()
+        group = self._next_turn(lane)
         return (
             group is not None
             and not self._cache.will_share(group.waiting[0], long)
@@ -146,101 +174,99 @@ class Scheduler:
             and self._admit(group)
         )
 
-    def _next_turn(self) -> Group | None:
-        """Pick the request with the fewest running sequences, in rotation among equals."""
-        if self._suspects:
-            return self._suspect_turn(next(iter(self._suspects)))
-        first = self._line.first()
-        if first is not self._newcomer:
-            if self._newcomer is not None:  # it has lost its place before it could start
-                del self._turns[self._newcomer]
-                self._newcomer = None
-            if first is not None and self._may_join(first):
-                self._newcomer, self._turns[first] = first, None
-        return min(self._turns, key=lambda group: len(group.running), default=None)
-
-    def _suspect_turn(self, group: Group) -> Group | None:
+    def _next_turn(self, lane: Lane) -> Group | None:
+        if not self._suspects:
+            return None if lane in self._held_back else lane.next_turn()
+        group = next(iter(self._suspects))
         for index, sequence in enumerate(group.waiting):
             if sequence.suspect:
                 group.waiting.rotate(-index)
-                self._turns[group] = None
+                lane.turns[group] = None
                 return group
         return None
 
-    def _may_join(self, newcomer: Group) -> bool:
-        """Keep the rotation small, or its prompts would push each other out of the pool."""
-        if len(self._turns) > self._slots:
-            return False
-        unforked = [s.group for s in self._running if s.group.request.n > 1 and not s.group.forked]
-        prompts = (len(group.request.prompt) for group in (*self._turns, *unforked, newcomer))
-        return sum(blocks_for(n, self._cache.block_size) for n in prompts) <= self._capacity.blocks
-
     def _share_slots(self) -> None:
         """When no slot is free, take one from a request that has more than its share."""
-        if len(self._running) == self._slots and (group := self._next_turn()) is not None:
-            richest = max((s.group for s in self._running), key=lambda g: len(g.running))
-            if len(richest.running) > len(group.running) + 1:
-                self._pause(richest.running[-1])
+        for lane in () if self.free_slots else tuple(self._lanes.busy):
+            group = self._next_turn(lane)
+            if group is not None and (spare := fairness.slot_for_request(group, lane)):
+                self._pause(spare)
+
+    def _seat_tenants(self) -> None:
+        """Start what each tenant has next, poorest first. Once a step has begun, none gives way."""
+        while (lane := self._lanes.hungriest) is not None:
+            if not self._seat(lane):
+                return
+        for lane in sorted(self._lanes.busy, key=lambda lane: len(lane.running)):
+            while not lane.prompts and self._seat(lane):
+                pass
+
+    def _seat(self, lane: Lane) -> bool:
+        if (group := self._next_turn(lane)) is None:
+            return False
+        if not self.free_slots:
+            if (spare := fairness.slot_for_tenant(lane, self._lanes.busy)) is None:
+                return False
+            self._pause(spare)
+        sequence = group.waiting[0]
+        needed = blocks_for(len(sequence.tokens), self._cache.block_size) - len(sequence.blocks)
+        while not self._admit(group):
+            if sequence not in self._too_big:  # it waits only for the disk
+                return False
+            if not (victims := fairness.victims_for_admission(lane, needed, self._lanes.holding)):
+                self._held_back |= fairness.waiting_behind(lane, self._lanes.busy)
+                return False
+            self._preempt(victims)
+        return True
 
     def _grow(self) -> None:
-        """Find room for each running sequence's new token, at the cost of the least urgent."""
-        index = 0
-        while index < len(self._running):
-            if self._cache.reserve(self._running[index]):
-                index += 1
-            elif len(self._running) > 1:
-                youngest_first = reversed(self._running[1:])
-                victim = max(youngest_first, key=lambda s: s.group.request.priority)
-                index = min(index, self._running.index(victim))
-                self._pause(victim)
-                self._preempt(victim)
+        """Find room for each running sequence's new token."""
+        while not all(map(self._cache.reserve, self._running)):
+            if len(self._running) > 1:
+                self._preempt(fairness.victims_for_growth(self._lanes.holding, self._running[0]))
             else:
                 self._reserve_alone(self._running[0])
 
     def _admit(self, group: Group) -> bool:
         sequence = group.waiting[0]
+        if self._cache.must_wait(sequence):  # for another tenant's read from disk
+            return False
         if not self._running:
             self._reserve_alone(sequence)
-        elif sequence is self._too_big:
+        elif sequence in self._too_big:
             return False
         # A spare block for each running sequence, or the newcomer would be preempted at once.
         elif not self._cache.reserve(sequence, spare=len(self._running)):
-            self._too_big = sequence
+            self._too_big.add(sequence)
             return False
-        if group is self._newcomer:
-            self._line.start(group)
-            self._newcomer = None
+        if not self._cache.may_start(sequence):  # its prefix is being read from disk
+            return False
         if group.cached_tokens is None:
             group.cached_tokens, group.started_s = sequence.computed, time.monotonic()
-        group.running.append(group.waiting.popleft())
-        self._running.append(sequence)
-        if group.waiting:
-            self._turns.move_to_end(group)
-        else:
-            del self._turns[group]
+        self._running.append(self._lanes.start(group))
         return True
 
     def _reserve_alone(self, sequence: Sequence) -> None:
         """Make room for the only sequence that can run, by taking blocks from waiting ones."""
-        victims = sorted(self._turns, key=lambda group: group is not sequence.group)
+        if self._cache.reserve(sequence):
+            return
+        lanes = sorted(self._lanes.holding, key=fairness.blocks_held)
+        groups = (group for lane in lanes for group in lane.turns)
+        victims = sorted(groups, key=lambda group: group is not sequence.group)
         while not self._cache.reserve(sequence):
-            for other in victims.pop().waiting:
-                if other is not sequence and other.blocks:
-                    self._preempt(other)
+            self._preempt([s for s in victims.pop().waiting if s is not sequence and s.blocks])
 
     def _pause(self, sequence: Sequence) -> None:
-        """Give up a slot, but not the blocks, and be first in line."""
-        group = sequence.group
         self._running.remove(sequence)
-        group.running.remove(sequence)
-        group.waiting.appendleft(sequence)
-        self._turns[group] = None
-        self._turns.move_to_end(group, last=False)
+        self._lanes.pause(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._board.count("preemptions")
-        self._release(sequence)
+    def _preempt(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence in sequence.group.running:
+                self._pause(sequence)
+            self._board.count("preemptions")
+            self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
-        self._too_big = None
+        self._too_big.clear()

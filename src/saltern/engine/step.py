@@ -1,6 +1,7 @@
 """The slices of one forward pass, and what is left of its budget."""
 
 from saltern.backends.runner import Capacity, Slice
+from saltern.engine.lane import slots_of
 from saltern.engine.sequence import Sequence
 from saltern.engine.timing import StepCost, Work
 
@@ -14,11 +15,17 @@ class Step:
         self._max_rows = self._rows_left = capacity.max_rows
         self._steady = False  # whether any of its streams is
         self._wanted_left = capacity.max_wanted
-        self._caught_up = True  # whether every slice reaches its sequence's last known token
+        self._slots = slots_of(capacity)
+        self._caught_up = True  # whether each slice of this turn reaches its last known token
+        self._yielding = False
 
     @property
     def has_room(self) -> bool:
         return self._caught_up and self._rows_left > 0 and self._wanted_left > 0
+
+    def begin_turn(self, *, yielding: bool) -> None:
+        """Offer what is left to the prompts of the next tenant."""
+        self._caught_up, self._yielding = True, yielding
 
     def add(self, sequence: Sequence) -> Slice:
         """Give a sequence as much of the budget as it can use, and at least one row."""
@@ -55,4 +62,6 @@ class Step:
         # A burst of short prompts goes through in whole steps, which is fastest for all of them.
         if self._steady or (self.work.stream_rows and len(sequence.tokens) > self._max_rows):
             rows = min(rows, max(1, self._cost.prompt_rows(self.work, start)))
+        if self._yielding:
+            rows = min(rows, max(1, self._cost.yielding_rows(self.work, start, self._slots)))
         return min(len(sequence.tokens), start + rows, sequence.first_wanted + self._wanted_left)

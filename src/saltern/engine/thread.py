@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
-from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest, Overloaded
+from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest
 from saltern.contracts.host import News, Sink
 from saltern.contracts.request import Request
 from saltern.engine.core import Engine, Event
+from saltern.engine.queue_bound import QueueBound
 from saltern.engine.sequence import Group
 
 logger = logging.getLogger(__name__)
 
 _IDLE_BEAT_S = 1.0
-_LONGEST_RETRY_S = 60
 
 _Address = tuple[Sink, int]
 
@@ -33,7 +33,7 @@ class EngineThread:
     def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
         self._engine = engine
         self._board = engine.board
-        self._max_queued = max_queued_requests
+        self._bound = QueueBound(max_queued_requests, engine.board)
         self._pid = os.getpid()
         # Calls for the engine's thread. A SimpleQueue, since the garbage collector may close a
         # generator at any moment, and its `put` is reentrant.
@@ -44,7 +44,6 @@ class EngineThread:
         self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
-        self._board.set_open_requests(0)  # those of an earlier engine are submitted again
         engine.rest(_IDLE_BEAT_S)
         self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
         self._thread.start()
@@ -65,10 +64,10 @@ class EngineThread:
             if (sink, stream) in self._groups:
                 raise InvalidRequest(f"Stream {stream} is open already.")
             if not request.admitted and request.resume is None:
-                self._check_room()
+                self._bound.check(group, self._engine.places, self._engine.latest_queue_time_s)
             self._groups[sink, stream] = group
             self._addresses[group] = sink, stream
-            self._board.set_open_requests(len(self._groups))
+            self._bound.enter(group)
             self._inbox.put(partial(self._engine.add, group))
 
     def abort(self, sink: Sink, stream: int) -> None:
@@ -103,18 +102,6 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _check_room(self) -> None:
-        queued = len(self._groups) - self._engine.places
-        if queued >= self._max_queued:
-            self._board.count("refused_requests")
-            # By then about a quarter of the queue has moved on.
-            wait_s = math.ceil(self._engine.latest_queue_time_s / 4)
-            raise Overloaded(
-                f"The server is overloaded: the queue holds {queued} requests, and "
-                f"--max-queued-requests is {self._max_queued}. Try again later.",
-                retry_after_s=min(max(wait_s, 1), _LONGEST_RETRY_S),
-            )
-
     def _run(self) -> None:
         try:
             while self._stopped is None:
@@ -129,11 +116,12 @@ class EngineThread:
             lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])
             self._groups.clear()
             self._addresses.clear()
-            self._board.set_usage(0, 0, 0)  # the requests stay counted, as they may be resumed
+            self._board.clear_usage()  # the requests stay counted, as they may be resumed
             for sink, news in lost.items():
                 sink(news)
             for answer in self._unanswered.copy():
-                answer.set_exception(EngineLost(self._stopped))
+                with suppress(InvalidStateError):  # the disk's thread has just answered
+                    answer.set_exception(EngineLost(self._stopped))
             self._engine.close()
 
     def _take_call(self) -> None:
@@ -176,5 +164,5 @@ class EngineThread:
         with self._lock:  # or `submit` could take an ended request for a queued one
             for group in ended:
                 del self._groups[self._addresses.pop(group)]
-            self._board.set_open_requests(len(self._groups))
+                self._bound.leave(group)
             self._engine.post_usage()

@@ -17,6 +17,9 @@ FEW_ROWS = 24
 LONGEST_PAUSE = 5
 """How long a step with prompt rows may take, in steps of its streams alone."""
 
+YIELDING_PAUSE = 1.4
+"""The same, for the prompts of a tenant that yields to a lighter one."""
+
 # Each holds the pace, then the light, bulk and key prices.
 _FIRST_GUESS = (0.01, 0.2, 0.25, 1 / 3000)
 _LOWEST = tuple(map(log, (1e-9, 0.002, 0.002, 1e-5)))
@@ -62,8 +65,12 @@ class StepCost:
 
     def prompt_rows(self, work: Work, position: int) -> int:
         """How many more prompt rows, from `position` on, a step's streams can wait for."""
-        left = LONGEST_PAUSE * self.of(Work(work.stream_rows, work.stream_keys)) - self.of(work)
-        return int(left / (self._bulk * (1 + self._key * position)))
+        return self._rows_within(LONGEST_PAUSE * self._streams(work), work, position)
+
+    def yielding_rows(self, work: Work, position: int, slots: int) -> int:
+        """The same, for a step that should take about as long as a full batch at most."""
+        most = max(YIELDING_PAUSE * self._streams(work), self.of(Work(stream_rows=slots)))
+        return self._rows_within(most, work, position)
 
     def observe(self, work: Work, seconds: float) -> None:
         light, bulk, keys = self._parts(work)
@@ -81,6 +88,12 @@ class StepCost:
             if line[i] < _FIRST_DOUBT[i]:
                 line[i] += _DRIFT[i]
         _, self._light, self._bulk, self._key = map(exp, self._logs)
+
+    def _streams(self, work: Work) -> float:
+        return self.of(Work(work.stream_rows, work.stream_keys))
+
+    def _rows_within(self, cost: float, work: Work, position: int) -> int:
+        return int((cost - self.of(work)) / (self._bulk * (1 + self._key * position)))
 
     def _parts(self, work: Work) -> tuple[float, float, float]:
         light_rows = min(work.stream_rows, FEW_ROWS)

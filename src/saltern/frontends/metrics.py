@@ -3,7 +3,7 @@
 Nothing is counted here, so every frontend gives the same figures.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client.metrics_core import (
@@ -15,19 +15,74 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from saltern.contracts.monitor import EngineMonitor, Histogram, Processes, Statistics
+from saltern.contracts.monitor import (
+    EngineMonitor,
+    Histogram,
+    Processes,
+    Statistics,
+    TenantStatistics,
+)
 
 _PREFIX = "saltern_"
 _LABEL = "model_name"
 
+_TenantTable = list[tuple[str, Callable[[TenantStatistics], int], str]]
+_TENANT_GAUGES: _TenantTable = [
+    ("num_requests_running", lambda t: t.running_requests, "Requests being computed."),
+    (
+        "num_requests_waiting",
+        lambda t: max(0, t.open_requests - t.running_requests),
+        "Requests in the queue.",
+    ),
+    ("kv_cache_cached_blocks", lambda t: t.cached_blocks, "KV blocks kept only for their prefix."),
+]
+_TENANT_COUNTERS: _TenantTable = [
+    ("requests_finished", lambda t: t.finished_requests, "Requests whose choices all finished."),
+    ("requests_refused", lambda t: t.refused_requests, "Requests that found the queue full."),
+    ("prompt_tokens", lambda t: t.prompt_tokens, "Prompt tokens, cached ones included."),
+    ("prefix_cache_hits", lambda t: t.cached_prompt_tokens, "Prompt tokens found in the cache."),
+    ("generation_tokens", lambda t: t.output_tokens, "Generated tokens."),
+]
+
 
 class EngineCollector(Collector):
-    def __init__(self, monitor: EngineMonitor, model_name: str) -> None:
+    def __init__(
+        self, monitor: EngineMonitor, model_name: str, *, tenant: str | None = None
+    ) -> None:
+        """With `tenant`, give only its own series: totals would tell what the others do."""
+        self._tenant = tenant
         self._monitor = monitor
         self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
-        totals, processes = self._monitor.statistics(), self._monitor.processes()
+        totals = self._monitor.statistics()
+        tenants = totals.tenants
+        if self._tenant is None:
+            yield from self._totals(totals, self._monitor.processes())
+            if tenants:
+                yield from self._by_tenant(dict(tenants))
+        elif self._tenant in tenants:
+            yield from self._by_tenant({self._tenant: tenants[self._tenant]})
+
+    def _by_tenant(self, tenants: Mapping[str, TenantStatistics]) -> Iterator[Metric]:
+        prefix, labels = _PREFIX + "tenant_", [_LABEL, "tenant"]
+        for kind, table in (
+            (GaugeMetricFamily, _TENANT_GAUGES),
+            (CounterMetricFamily, _TENANT_COUNTERS),
+        ):
+            for name, value, about in table:
+                family = kind(prefix + name, about, labels=labels)
+                for tenant, numbers in tenants.items():
+                    family.add_metric([self._model_name, tenant], value(numbers))
+                yield family
+
+        name, about = prefix + "time_to_first_token_seconds", "Wait for a request's first token."
+        waits = HistogramMetricFamily(name, about, labels=labels)
+        for tenant, numbers in tenants.items():
+            _add_histogram(waits, [self._model_name, tenant], numbers.first_token_time_s)
+        yield waits
+
+    def _totals(self, totals: Statistics, processes: Processes) -> Iterator[Metric]:
         labels = [self._model_name]
 
         for name, value, about in _gauges(totals, processes):
@@ -53,10 +108,14 @@ class EngineCollector(Collector):
 
         for name, values, about in _histograms(totals):
             histogram = HistogramMetricFamily(_PREFIX + name, about, labels=[_LABEL])
-            bounds = [*map(floatToGoString, values.bounds), "+Inf"]
-            buckets = list(zip(bounds, accumulate(values.counts), strict=True))
-            histogram.add_metric(labels, buckets, values.total)
+            _add_histogram(histogram, labels, values)
             yield histogram
+
+
+def _add_histogram(family: HistogramMetricFamily, labels: list[str], values: Histogram) -> None:
+    bounds = [*map(floatToGoString, values.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+    family.add_metric(labels, buckets, values.total)
 
 
 def _gauges(totals: Statistics, processes: Processes) -> list[tuple[str, float, str]]:
@@ -84,6 +143,7 @@ def _counters(totals: Statistics, processes: Processes) -> list[tuple[str, float
         ("spec_decode_num_accepted_tokens", totals.accepted_tokens, "Guessed tokens kept."),
         ("requests_refused", totals.refused_requests, "Requests that found the queue full."),
         ("requests_resumed", totals.resumed_requests, "Requests carried over a restart."),
+        ("kv_events", totals.kv_events, "Events of the prefix cache."),
         ("engine_restarts", processes.engine_restarts, "Restarts of the engine."),
     ]
 
