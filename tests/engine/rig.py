@@ -11,6 +11,7 @@ from saltern.contracts.progress import no_progress
 from saltern.contracts.request import Delivered, Request, Resume, Sampling, SpecDecCounters
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
+from saltern.launch.wiring import open_disk
 from tests.engine.clock import Clock, cheap_rows
 
 EOS = 2
@@ -49,6 +50,7 @@ class Recorder:
         self.capacity = capacity
         self.fingerprint = runner.fingerprint
         self.sample, self.score, self.copy_block = runner.sample, runner.score, runner.copy_block
+        self.read_block, self.write_block = runner.read_block, runner.write_block
         self.steps = []  # the (start, stop) of each slice
         self.before_step = lambda: None
         self.closed = 0
@@ -143,6 +145,8 @@ class Rig:
         **options,
     ):
         size_bytes = blocks * block_size * backend.footprint.kv_bytes_per_token
+        if options.get("kv_disk") is not None:
+            options["kv_disk"] = str(options["kv_disk"])
         options = EngineOptions(kv_cache_size=size_bytes, block_size=block_size, **options)
         plan = plan_memory(backend, options, max_positions=max_positions, usable_bytes=2**34)
         self.clock = Clock(step_ms)
@@ -154,6 +158,7 @@ class Rig:
             eos_token_ids=frozenset({EOS}),
             prefix_caching=options.enable_prefix_caching,
             speculative=speculative == "ngram",
+            store=open_disk(self.runner, backend.footprint, options),
             board=board,
             hang_timeout_s=hang_timeout_s,
             clock=self.clock,
@@ -182,6 +187,12 @@ class Rig:
             self.step()
         load = self.engine.load()
         assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
+
+    def settle(self):
+        """Wait for the disk's pending work, and take in its results."""
+        for _ in range(2):  # a write that failed leads to removals
+            assert self.engine.flush_disk(30)
+            self.engine.rest()
 
     def run(self, *requests):
         groups = [self.add(request) for request in requests]

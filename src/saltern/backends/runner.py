@@ -81,7 +81,7 @@ class Score:
 
 
 class Runner(Protocol):
-    """A loaded model and its KV cache. One thread at a time may call it."""
+    """A loaded model and its KV cache. One thread at a time may call it, except as noted."""
 
     @property
     def fingerprint(self) -> str: ...
@@ -97,6 +97,12 @@ class Runner(Protocol):
         """A copy of one row of the last step's logits."""
 
     def copy_block(self, source: int, target: int) -> None: ...
+
+    def read_block(self, block: int, into: bytearray) -> None:
+        """Copy out a block's bytes. Any thread may, even during a step or after `close`."""
+
+    def write_block(self, block: int, data: bytearray) -> None:
+        """Put back what `read_block` gave. Any thread may, if no step uses that block."""
 
     def close(self) -> None: ...
 

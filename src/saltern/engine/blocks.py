@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 
-from saltern.contracts.tenancy import Tenant
+from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.engine.disk.store import Store
+from saltern.engine.disk.tier import DiskTier, share_of
 from saltern.engine.index import Entry, PrefixIndex
 
 
@@ -16,10 +18,11 @@ def blocks_for(tokens: int, block_size: int) -> int:
 class BlockPool:
     """Each block is used (held by a sequence), cached (kept for its prefix alone) or free."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, store: Store | None = None) -> None:
         self.total = total
         self.used = 0
-        self.index = PrefixIndex((total,))
+        self.index = PrefixIndex((total,) if store is None else (total, store.blocks))
+        self.disk = None if store is None else DiskTier(store, self.index)
         self._holders: list[int] = []  # grows as blocks are first handed out
         self._freed: list[int] = []
         self._entry_of: dict[int, Entry] = {}
@@ -27,6 +30,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._kept: defaultdict[str | None, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._most_kept: dict[str | None, int] = {}
+        self._changed_tenants: set[str | None] = set()
 
     @property
     def available(self) -> int:
@@ -39,6 +43,11 @@ class BlockPool:
     def cached_for(self, tenant: str | None) -> int:
         return len(self._kept.get(tenant, ()))
 
+    def take_changed_tenants(self) -> set[str | None]:
+        """Those whose `cached_for` may have changed since the last call."""
+        changed, self._changed_tenants = self._changed_tenants, set()
+        return changed
+
     def holders(self, block: int) -> int:
         return self._holders[block]
 
@@ -49,10 +58,16 @@ class BlockPool:
         entry = self.index.find(digest)
         return None if entry is None else entry.block
 
+    def wake(self, namespace: Namespace) -> None:
+        """Call this before looking for a namespace's blocks: the disk may not know its name."""
+        if self.disk is not None:
+            self.disk.wake(namespace)
+
     def limit(self, tenant: Tenant) -> None:
         """Hold a tenant's cached blocks to its share, from now on."""
-        share = 1 if tenant.max_cache_share is None else tenant.max_cache_share
-        self._most_kept[tenant.name] = int(share * self.total + 1e-9)
+        self._most_kept[tenant.name] = share_of(self.total, tenant)
+        if self.disk is not None:
+            self.disk.limit(tenant)
         self._enforce_limit(tenant.name)
 
     def allocate(self) -> int:
@@ -87,6 +102,7 @@ class BlockPool:
                 else:
                     tenant = entry.namespace.tenant
                     self._cached[block] = self._kept[tenant][block] = None
+                    self._changed_tenants.add(tenant)
         self._enforce_limit(tenant)
 
     def publish(self, entry: Entry) -> None:
@@ -95,29 +111,47 @@ class BlockPool:
         self._entry_of[entry.block] = entry
         self.index.add(entry)
 
+    def promote(self, entry: Entry, block: int) -> None:
+        """Offer a held block for a prefix that was only on disk. Its parent is held too."""
+        self._entry_of[block] = entry
+        self.index.move(entry, block)
+
     def drop(self, entry: Entry) -> int:
         """Forget a prefix and all that continue it. Return how many blocks that was."""
         return self._forget(self.index.remove(entry))
 
     def reset(self) -> int:
-        return self._forget(self.index.clear())
+        dormant = 0 if self.disk is None else self.disk.forget_dormant()
+        return dormant + self._forget(self.index.clear())
 
     def _forget(self, entries: list[Entry]) -> int:
         """A block that is in use stays with its holders, and is freed when they let go."""
+        if self.disk is not None:
+            self.disk.forget(entries)
         for entry in entries:
-            if (block := entry.block) is not None:
-                if self._holders[block] == 0:
-                    self._uncache(block)
-                    self._freed.append(block)
-                del self._entry_of[block]
+            if entry.block is not None:
+                self._vacate(entry.block)
         return len(entries)
 
     def _evict(self, block: int) -> None:
-        self.drop(self._entry_of[block])
+        """The least recently used block has no child in memory."""
+        entry = self._entry_of[block]
+        if self.disk is not None and self.disk.holds(entry):
+            self._vacate(block)
+            self.index.move(entry, None)
+        else:
+            self.drop(entry)
+
+    def _vacate(self, block: int) -> None:
+        if self._holders[block] == 0:
+            self._uncache(block)
+            self._freed.append(block)
+        del self._entry_of[block]
 
     def _uncache(self, block: int) -> None:
-        del self._cached[block]
-        del self._kept[self._entry_of[block].namespace.tenant][block]
+        tenant = self._entry_of[block].namespace.tenant
+        del self._cached[block], self._kept[tenant][block]
+        self._changed_tenants.add(tenant)
 
     def _enforce_limit(self, tenant: str | None) -> None:
         kept = self._kept[tenant]

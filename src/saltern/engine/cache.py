@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from saltern.backends.runner import Capacity, Slice
 from saltern.engine.blocks import BlockPool, blocks_for
+from saltern.engine.disk.loading import Loading
+from saltern.engine.disk.store import Store
 from saltern.engine.index import Entry
 from saltern.engine.sequence import Sequence
+
+
+class _Reader(NamedTuple):
+    """The one sequence that was given blocks to read its prefix into, and has yet to start."""
+
+    sequence: Sequence
+    loading: Loading
 
 
 class KvCache:
     """Keeps block tables and the pool in agreement. A shared block is never written."""
 
     def __init__(
-        self, capacity: Capacity, copy_block: Callable[[int, int], None], *, prefix_caching: bool
+        self,
+        capacity: Capacity,
+        copy_block: Callable[[int, int], None],
+        *,
+        prefix_caching: bool,
+        store: Store | None = None,
     ) -> None:
-        self.pool = BlockPool(capacity.blocks)
+        self.pool = BlockPool(capacity.blocks, store)
         self.block_size = capacity.block_size
         self._copy_block = copy_block
         self._prefix_caching = prefix_caching
+        self._reader: _Reader | None = None
 
     def reserve(self, sequence: Sequence, *, spare: int = 0) -> bool:
         """Give a sequence blocks for all its known tokens, if that leaves `spare` available."""
@@ -32,7 +48,12 @@ class KvCache:
         hits = [] if blocks else self._known_prefix(sequence)
         missing -= len(hits)
         revived = sum(pool.holders(block) == 0 for block in hits)
-        if missing + must_copy + revived + spare > pool.available:
+        short = missing + must_copy + revived + spare - pool.available
+        on_disk = [] if short > 0 or blocks else self._on_disk(sequence, len(hits))
+        if (reader := self._reader) and (on_disk or 0 < short <= len(reader.sequence.blocks)):
+            self.release(reader.sequence)  # what it has read so far stays cached
+            return self.reserve(sequence, spare=spare)
+        if short > 0:
             return False
         pool.share(hits)
         blocks.extend(hits)
@@ -42,7 +63,45 @@ class KvCache:
             self._copy_block(shared, blocks[current])
             pool.release([shared])
         blocks.extend(pool.allocate() for _ in range(missing))
+        if pool.disk is not None and on_disk:
+            targets = blocks[len(hits) : len(hits) + len(on_disk)].tolist()
+            self._reader = _Reader(sequence, pool.disk.load(on_disk, targets))
         return True
+
+    def must_wait(self, sequence: Sequence) -> bool:
+        """Tell whether reserving would cut short another tenant's read from disk."""
+        reader = self._reader
+        if reader is None or reader.loading.finished or sequence.blocks:
+            return False
+        if reader.sequence.group.namespace.tenant == sequence.group.namespace.tenant:
+            return False
+        return bool(self._on_disk(sequence, len(self._known_prefix(sequence))))
+
+    def may_start(self, sequence: Sequence) -> bool:
+        """Ask after `reserve`. Until this says yes, another's `reserve` may take its blocks."""
+        if self._reader is not None and self._reader.sequence is sequence:
+            if not self._reader.loading.finished:
+                return False
+            self._reader = None
+        return True
+
+    def follow_disk(self, wait_s: float = 0.0) -> None:
+        """Between steps, take in what the disk's threads have done. Wait this long for a load."""
+        if (disk := self.pool.disk) is None:
+            return
+        disk.collect()
+        if self._reader is None:
+            return
+        sequence, loading = self._reader
+        loading.wait(wait_s)
+        while (result := loading.take()) is not None:
+            record, fault = result
+            if fault and not record.gone:
+                disk.discard(record, fault)
+            if record.gone:  # the sequence computes the rest
+                loading.cancel()
+            else:
+                self._count(sequence, sequence.computed + self.block_size)
 
     def lend(self, sequence: Sequence) -> bool:
         """Make room for one drafted token, if that takes no block from anyone."""
@@ -60,8 +119,9 @@ class KvCache:
 
     def uncomputed(self, sequence: Sequence) -> int:
         """Count the tokens that a waiting sequence would have to compute if it started now."""
-        hits = [] if sequence.blocks else self._known_prefix(sequence)
-        return len(sequence.tokens) - sequence.computed - len(hits) * self.block_size
+        known = 0 if sequence.blocks else len(self._known_prefix(sequence))
+        known += len(self._on_disk(sequence, known + sequence.computed // self.block_size))
+        return len(sequence.tokens) - sequence.computed - known * self.block_size
 
     def will_share(self, sequence: Sequence, leader: Sequence) -> bool:
         """Tell whether a sequence could use the next block that `leader` fills."""
@@ -79,6 +139,9 @@ class KvCache:
         return sequence.fork(choice)
 
     def release(self, sequence: Sequence) -> None:
+        if self._reader is not None and self._reader.sequence is sequence:
+            self._reader.loading.cancel()
+            self._reader = None
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.computed = 0
@@ -89,6 +152,16 @@ class KvCache:
             self._offer(sequence, index)
 
     def commit(self, sequence: Sequence, stop: int) -> None:
+        """Count `tokens[:stop]` as computed by a step that has run, and send them to disk."""
+        start, full = sequence.computed, stop // self.block_size
+        self._count(sequence, stop)
+        if (disk := self.pool.disk) is None or not full:
+            return
+        news = full > start // self.block_size or stop == len(sequence.group.request.prompt)
+        if news and (entry := self.pool.entry(sequence.blocks[full - 1])) is not None:
+            disk.keep(entry)
+
+    def _count(self, sequence: Sequence, stop: int) -> None:
         """Count `tokens[:stop]` as computed, and trade each repeated block for the original.
 
         So whoever holds a cached block holds its parents too, and they cannot be evicted first.
@@ -109,8 +182,11 @@ class KvCache:
         if index and parent is None:  # a repeat that is yet to be traded, or an operator dropped it
             return block
         digest = sequence.hash(index, size)
-        if (original := pool.find(digest)) is not None:
-            return original
+        if (entry := pool.index.find(digest)) is not None:
+            if entry.block is not None:
+                return entry.block
+            pool.promote(entry, block)
+            return block
         tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
         pool.publish(Entry(digest, parent, sequence.group.namespace, tokens, block))
         return block
@@ -119,6 +195,16 @@ class KvCache:
         if not self._prefix_caching:
             return range(0)
         return range(start // self.block_size, stop // self.block_size)
+
+    def _on_disk(self, sequence: Sequence, start: int) -> list[Entry]:
+        """Find the blocks that a sequence could read, from the first that is not in memory."""
+        entries = []
+        if self.pool.disk is not None:
+            for index in range(start, sequence.first_wanted // self.block_size):
+                if (entry := self.pool.index.find(sequence.hash(index, self.block_size))) is None:
+                    break
+                entries.append(entry)
+        return entries
 
     def _known_prefix(self, sequence: Sequence) -> list[int]:
         """Find the blocks that a sequence need not compute: in the cache, or else a sibling's."""

@@ -13,9 +13,9 @@ from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
 from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request, check_resume
+from saltern.engine.disk.store import Store
 from saltern.engine.drafts import add_drafts
 from saltern.engine.governor import Governor
-from saltern.engine.line import Line
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.meter import Meter
 from saltern.engine.rules import Rules
@@ -31,6 +31,7 @@ Event = tuple[Group, Delta | EngineError]
 _NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
 _SLOWEST_STEP = 20  # times what it was expected to take
 _SLOWEST_DISK_BYTES_PER_S = 50e6
+_LOAD_WAIT_S = 0.01  # then new requests and commands get a look
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class Engine:
         eos_token_ids: frozenset[int],
         prefix_caching: bool,
         speculative: bool = False,
+        store: Store | None = None,
         board: Board | None = None,
         hang_timeout_s: float = 10.0,
         clock: Callable[[], float] = time.perf_counter,
@@ -68,14 +70,16 @@ class Engine:
         self._max_model_len = plan.capacity.max_model_len
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset(t for t in eos_token_ids if 0 <= t < len(vocabulary.pieces))
-        self._cache = KvCache(plan.capacity, runner.copy_block, prefix_caching=prefix_caching)
+        self._cache = KvCache(
+            plan.capacity, runner.copy_block, prefix_caching=prefix_caching, store=store
+        )
         self.governor = Governor(
             self._cache.pool, plan.capacity.block_size, self.board, self.post_usage
         )
         self._speculative = speculative
         self._clock = clock
         self._cost = StepCost()
-        self._scheduler = Scheduler(self._cache, plan.capacity, self._cost, Line(clock), self.board)
+        self._scheduler = Scheduler(self._cache, plan.capacity, self._cost, clock, self.board)
         self._open: set[Group] = set()
         self._last_rules: Rules | None = None
         self._places = self._scheduler.free_slots
@@ -113,9 +117,10 @@ class Engine:
 
     def add(self, group: Group) -> None:
         self._open.add(group)
-        if group.request.tenant is not None:
-            self._cache.pool.limit(group.request.tenant)
+        self._cache.pool.wake(group.namespace)
         self._scheduler.add(group)
+        if (tenant := self._scheduler.limits(group)) is not None:
+            self._cache.pool.limit(tenant)
         if group.request.resume is not None:
             self.board.count("resumed_requests")
 
@@ -128,8 +133,14 @@ class Engine:
         """Run one forward pass, and return what there is to tell."""
         if self.idle:
             return []
+        self._cache.follow_disk()
         started_s = self._clock()
         step = self._plan()
+        if not step.slices:  # the next to run is being read from disk
+            self.post_usage()
+            self._cache.follow_disk(_LOAD_WAIT_S)
+            self.rest()
+            return []
         self._announce(step)
         self._runner.forward(step.slices)
         events = self._record(step)
@@ -142,12 +153,20 @@ class Engine:
     def rest(self, seconds: float = 0.0) -> None:
         """Show that the engine is alive and computes nothing for about this long. Send events."""
         self.board.beat(self._hang_timeout_s + seconds)
+        self._cache.follow_disk()
         self.governor.flush()
+
+    def flush_disk(self, timeout_s: float) -> bool:
+        """Wait until the blocks computed so far are on disk. Any thread may call this."""
+        disk = self._cache.pool.disk
+        return disk is None or disk.flush(timeout_s)
 
     def post_usage(self) -> None:
         pool, running = self._cache.pool, self._scheduler.running_requests
         self._places = running + self._scheduler.free_slots
         self.board.set_usage(running, pool.used, pool.cached)
+        by_tenant = self._scheduler.running_by_tenant
+        self._meter.post_tenants(by_tenant, pool.take_changed_tenants(), pool.cached_for)
 
     def load(self) -> Load:
         pool, running = self._cache.pool, self._scheduler.running_requests
@@ -163,6 +182,8 @@ class Engine:
     def close(self) -> None:
         for group in tuple(self._open):
             self.abort(group)
+        if (disk := self._cache.pool.disk) is not None:
+            disk.close()
         self._runner.close()
 
     def _plan(self) -> Step:

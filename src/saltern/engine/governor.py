@@ -54,6 +54,7 @@ class Governor:
         self.flush()
         match command:
             case Evict(namespace):
+                self._pool.wake(namespace)
                 dropped = sum(map(self._pool.drop, self._pool.index.roots(namespace)))
                 self._report(dropped, answer)
             case Truncate():
@@ -93,7 +94,10 @@ class Governor:
     def _report(self, dropped: int, answer: Future[int]) -> None:
         self.flush()
         self._post_usage()
-        answer.set_result(dropped)
+        if self._pool.disk is None:
+            answer.set_result(dropped)
+        else:
+            self._pool.disk.confirm(dropped, answer)
 
     def _truncate(self, command: Truncate) -> int:
         if len(command.prefixes) != len(command.keep) or min(command.keep, default=0) < 0:
@@ -102,6 +106,7 @@ class Governor:
             prefixes = [array("i", prefix) for prefix in command.prefixes]
         except (OverflowError, TypeError):
             raise InvalidRequest("prefixes must hold token ids.", param="prefixes") from None
+        self._pool.wake(command.namespace)
         size, dropped, root = self._block_size, 0, root_hash(command.namespace)
         for tokens, keep in zip(prefixes, command.keep, strict=True):
             digest = root

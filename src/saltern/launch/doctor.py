@@ -11,7 +11,7 @@ from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.launch.preparing import find_supported, quantization_in_force
 from saltern.launch.progress import show_progress
-from saltern.launch.wiring import plan_backend
+from saltern.launch.wiring import plan_backend, plan_disk
 from saltern.models.registry import build_model
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
     tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
     template = load_chat_template(source, tokenizer, None)
     _show("Chat template", "found" if template else "none; chat needs --chat-template")
-    _, plan = plan_backend(model, options)
+    backend, plan = plan_backend(model, options)
     capacity = plan.capacity
     _show("Context", f"{capacity.max_model_len} tokens, up to {plan.max_num_seqs} sequences")
     _show(
@@ -55,6 +55,8 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
         f"KV cache up to {format_size(plan.kv_cache_bytes)} "
         f"({capacity.blocks} blocks of {capacity.block_size} tokens)",
     )
+    if blocks := plan_disk(backend.footprint, options):
+        _show("Disk cache", f"{options.kv_disk}: up to {blocks * capacity.block_size} tokens")
 
 
 def _gpus() -> str:

@@ -1,16 +1,24 @@
 """From a checkpoint to an engine, in whichever process runs it."""
 
 import os
+from pathlib import Path
 
+from saltern import __version__
 from saltern.backends.cpu.backend import CpuBackend
+from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
-from saltern.backends.runner import Backend, Footprint
+from saltern.backends.runner import Backend, Footprint, Runner
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
+from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import Progress
 from saltern.engine.core import Engine
+from saltern.engine.disk.folder import Folder
+from saltern.engine.disk.labels import load_key
+from saltern.engine.disk.layout import Layout
+from saltern.engine.disk.store import DEFAULT_DISK_BYTES, Store, check_path, disk_blocks, open_store
 from saltern.engine.memory import MemoryPlan, plan_memory
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.vocabulary import Vocabulary
@@ -31,6 +39,31 @@ def plan_backend(model: Model, options: EngineOptions) -> tuple[Backend, MemoryP
     return backend, plan
 
 
+def plan_disk(footprint: Footprint, options: EngineOptions) -> int:
+    """Count the blocks that the disk tier may hold, without touching it. Raises InvalidOption."""
+    if options.kv_disk is None:
+        return 0
+    check_path(Path(options.kv_disk))
+    return disk_blocks(_layout("", footprint, options), options.kv_disk_size or DEFAULT_DISK_BYTES)
+
+
+def open_disk(
+    runner: Runner, footprint: Footprint, options: EngineOptions, *, restarting: bool = False
+) -> Store | None:
+    if options.kv_disk is None:
+        return None
+    folder = Folder(Path(options.kv_disk), _layout(runner.fingerprint, footprint, options))
+    key = load_key(cache_folder() / "kv-disk.key")
+    size_bytes = options.kv_disk_size or DEFAULT_DISK_BYTES
+    return open_store(folder, size_bytes, runner, key, restarting=restarting)
+
+
+def _layout(fingerprint: str, footprint: Footprint, options: EngineOptions) -> Layout:
+    # Equal fingerprints promise equal answers, but not the same order of bytes in a block.
+    model = f"{fingerprint} {footprint.backend} {footprint.cpu_tier} {__version__}"
+    return Layout(model, options.block_size, footprint.kv_bytes_per_token * options.block_size)
+
+
 def load_engine(
     manifest: Manifest,
     checkpoint: Checkpoint,
@@ -43,7 +76,15 @@ def load_engine(
 ) -> tuple[Engine, EngineInfo]:
     model = build_model(checkpoint)
     backend, plan = plan_backend(model, options)
+    restarting = board is not None and board.processes().engine_restarts > 0
+    if not restarting:
+        plan_disk(backend.footprint, options)  # before the weights are packed, which is slow
     runner = backend.load(plan.capacity, progress)
+    try:
+        store = open_disk(runner, backend.footprint, options, restarting=restarting)
+    except InvalidOption:
+        runner.close()
+        raise
     engine = Engine(
         runner,
         plan,
@@ -51,6 +92,7 @@ def load_engine(
         eos_token_ids=frozenset(manifest.eos_token_ids),
         prefix_caching=options.enable_prefix_caching,
         speculative=options.speculative == "ngram",
+        store=store,
         board=board,
         hang_timeout_s=hang_timeout_s,
     )

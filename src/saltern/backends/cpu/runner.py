@@ -29,14 +29,13 @@ class CpuRunner:
         shape = plan.shape(pool.threads, capacity)
         self._vocab_size: int = shape.vocab_size
         per_token: int = kernels.saltern_kv_bytes_per_token(ctypes.byref(shape))
-        self._block_bytes = per_token * capacity.block_size
 
         layout = plan.buffers(capacity)
         buffers = zeroed_pages(layout.size_bytes)
         workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
-        kv = zeroed_pages(self._block_bytes * capacity.blocks)
+        kv = zeroed_pages(per_token * capacity.block_size * capacity.blocks)
         calls = plan.bind(layout, buffers.address, weights.pages.address)
-        self._kv_address = kv.address
+        self._kv: npt.NDArray[np.uint8] | None = kv.bytes.reshape(capacity.blocks, -1)
         self._logits_address: int = calls[-1].out
         self._runtime: int = kernels.saltern_runtime(
             ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
@@ -89,13 +88,21 @@ class CpuRunner:
 
     def copy_block(self, source: int, target: int) -> None:
         self._check_open()
-        assert 0 <= source < self._capacity.blocks and 0 <= target < self._capacity.blocks
-        size = self._block_bytes
-        ctypes.memmove(self._kv_address + target * size, self._kv_address + source * size, size)
+        assert self._kv is not None and min(source, target) >= 0
+        self._kv[target] = self._kv[source]
+
+    def read_block(self, block: int, into: bytearray) -> None:
+        if (kv := self._kv) is not None:  # this reference keeps the memory mapped
+            np.copyto(np.frombuffer(into, np.uint8), kv[block])
+
+    def write_block(self, block: int, data: bytearray) -> None:
+        if (kv := self._kv) is not None:
+            np.copyto(kv[block], np.frombuffer(data, np.uint8))
 
     def close(self) -> None:
         self._pool.close()
         self._borrowed.clear()
+        self._kv = None
 
     def _check_open(self) -> None:
         if not self._borrowed:

@@ -1,0 +1,1 @@
+"""The prefix cache's second level: a folder that outlives the engine."""

@@ -1,0 +1,67 @@
+"""The bytes of the disk tier's files. docs/disk.md describes them."""
+
+import hashlib
+import struct
+import zlib
+from typing import NamedTuple
+
+from saltern.engine.disk.labels import LABEL_BYTES
+
+FORMAT_VERSION = 1
+
+MAX_BLOCKS = 2**18
+"""Each block on disk takes memory and start-up time, however small it is."""
+
+_MAGIC = b"saltkv\r\n"
+_HEADER = struct.Struct("<8sI32s32sI")
+_CHECKSUM = struct.Struct("<I")
+_PAGE_BYTES = 4096
+_NAME_BYTES = 160  # what a file adds to its folder
+_BASE_BYTES = 3 * _PAGE_BYTES  # two folders, and the catalog's last page
+
+HEADER_BYTES = _HEADER.size
+
+
+class Row(NamedTuple):
+    """What the catalog says of a block. Its own hash follows from the first two."""
+
+    parent: bytes  # a namespace's root hash, if it is first
+    packed_tokens: bytes
+    first: bool
+    used: int  # rises with each use of any block
+
+
+class Layout:
+    """For one model. `model` must differ whenever the bytes of a block could."""
+
+    def __init__(self, model: str, block_size: int, block_bytes: int) -> None:
+        self.block_bytes = block_bytes
+        facts = f"{FORMAT_VERSION} {block_size} {block_bytes} {model}"
+        self.identity = hashlib.sha256(facts.encode()).digest()
+        self._seed = zlib.crc32(self.identity)
+        self._row = struct.Struct(f"<32s{4 * block_size}s?Q")
+        self.row_bytes = self._row.size + _CHECKSUM.size
+        pages = -(-(HEADER_BYTES + LABEL_BYTES + block_bytes) // _PAGE_BYTES)
+        self._cost_bytes = pages * _PAGE_BYTES + self.row_bytes + _NAME_BYTES
+
+    @property
+    def least_bytes(self) -> int:
+        return _BASE_BYTES + self._cost_bytes
+
+    def blocks_in(self, size_bytes: int) -> int:
+        return min(max(0, size_bytes - _BASE_BYTES) // self._cost_bytes, MAX_BLOCKS)
+
+    def header(self, digest: bytes, label: bytes, data: bytearray) -> bytes:
+        checksum = zlib.crc32(data, zlib.crc32(label))
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self.identity, digest, checksum)
+
+    def pack_row(self, row: Row) -> bytes:
+        packed = self._row.pack(*row)
+        return packed + _CHECKSUM.pack(zlib.crc32(packed, self._seed))
+
+    def unpack_row(self, packed: bytes) -> Row | None:
+        """None if it is empty, damaged or another model's."""
+        body = packed[: self._row.size]
+        if packed[self._row.size :] != _CHECKSUM.pack(zlib.crc32(body, self._seed)):
+            return None
+        return Row(*self._row.unpack(body))

@@ -1,0 +1,154 @@
+"""Opens the disk tier's folder, and finds what an earlier engine left in it."""
+
+import contextlib
+import errno
+import logging
+import os
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from saltern.backends.runner import Runner
+from saltern.contracts.errors import InvalidOption
+from saltern.contracts.options import format_size
+from saltern.contracts.tenancy import Namespace
+from saltern.engine.disk.folder import Folder
+from saltern.engine.disk.labels import unseal
+from saltern.engine.disk.layout import Layout, Row
+from saltern.engine.disk.ledger import Ledger, Record, Space
+from saltern.engine.disk.trouble import Trouble
+from saltern.engine.hashing import block_hash, root_hash
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_DISK_BYTES = 16 * 2**30
+
+_LOCK_PATIENCE_S = 1.0  # a killed engine holds the lock until its memory has been freed
+_TAKEN = "another engine is using it, and each needs a folder of its own"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Store:
+    """What a `DiskTier` starts from."""
+
+    folder: Folder
+    runner: Runner
+    key: bytes
+    trouble: Trouble
+    blocks: int  # the most that it may hold
+    blocks_beside_others: int | None  # None if no other model has any here
+    ledger: Ledger
+    strays: set[bytes]  # files that the ledger does not have
+
+
+def disk_blocks(layout: Layout, size_bytes: int) -> int:
+    """Raises InvalidOption."""
+    if size_bytes < layout.least_bytes:
+        raise InvalidOption(
+            f"A disk cache of {format_size(size_bytes)} cannot hold one block. "
+            f"Raise --kv-disk-size to {layout.least_bytes} or more."
+        )
+    return layout.blocks_in(size_bytes)
+
+
+def check_path(path: Path) -> None:
+    """Raise InvalidOption if it is plain that no folder can be there. This changes nothing."""
+    if "\0" in str(path):
+        raise InvalidOption("--kv-disk must be a path, which has no null character.")
+    nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not nearest.is_dir():
+        raise _unusable(path, f"{nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise _unusable(path, f"{nearest} is not writable")
+
+
+def open_store(
+    folder: Folder, size_bytes: int, runner: Runner, key: bytes, *, restarting: bool
+) -> Store:
+    """Raises InvalidOption. But a full disk stops no engine, and no folder stops a restart."""
+    blocks, trouble = disk_blocks(folder.layout, size_bytes), Trouble(folder.path)
+    try:
+        folder.open(_LOCK_PATIENCE_S)
+        others_bytes = folder.others_bytes()
+        ledger, strays = _recover(folder, blocks, trouble)
+    except OSError as error:
+        folder.close()
+        if not restarting and error.errno not in _FULL:
+            taken = isinstance(error, BlockingIOError)
+            raise _unusable(folder.path, _TAKEN if taken else error.strerror) from None
+        trouble.cannot_write(error)
+        others_bytes, ledger, strays = 0, Ledger([]), set()
+    beside_others = None
+    if others_bytes:
+        beside_others = folder.layout.blocks_in(size_bytes - others_bytes)
+        logger.warning(
+            "The KV disk cache in %s holds %s from another model, fingerprint or block size. "
+            "That is not used, and is removed when its room is needed.",
+            folder.path,
+            format_size(others_bytes),
+        )
+    return Store(
+        folder=folder,
+        runner=runner,
+        key=key,
+        trouble=trouble,
+        blocks=blocks,
+        blocks_beside_others=beside_others,
+        ledger=ledger,
+        strays=strays,
+    )
+
+
+def _unusable(path: Path, reason: str | None) -> InvalidOption:
+    return InvalidOption(f"Cannot use {path} for --kv-disk: {reason}.")
+
+
+def read_name(store: Store, space: Space) -> Namespace | None:
+    """Find whose a space is, from the label on any of its first blocks."""
+    if space.root == root_hash(Namespace()):
+        return Namespace()
+    for record in space.children:
+        with contextlib.suppress(OSError):
+            if found := unseal(store.folder.read_label(record.digest), space.root, store.key):
+                return found
+    return None
+
+
+def _recover(folder: Folder, blocks: int, trouble: Trouble) -> tuple[Ledger, set[bytes]]:
+    """Keep the blocks that have a row, a file and a parent, as far as they fit."""
+    packed, files = folder.read_catalog(), folder.digests()
+    filled = {slot: row for slot, row in enumerate(packed) if any(row)}
+    rows = {slot: folder.layout.unpack_row(row) for slot, row in filled.items()}
+    ledger = Ledger(_link({slot: row for slot, row in rows.items() if row}, files))
+    damaged = len(filled) - ledger.everyone.blocks
+    if damaged or len(files) > len(filled) + 1:  # a kill can leave one file without a row
+        trouble.lost("has damaged or missing files")
+    while ledger.everyone.blocks > blocks:
+        ledger.remove(ledger.everyone.oldest())
+    if damaged or len(packed) > blocks:
+        ledger.renumber()
+        folder.replace_catalog(record.row for record in ledger)
+    return ledger, files.difference(record.digest for record in ledger)
+
+
+def _link(rows: dict[int, Row], files: set[bytes]) -> list[Space]:
+    spaces: dict[bytes, Space] = {}
+    slots_under: defaultdict[bytes, list[int]] = defaultdict(list)
+    for slot, row in rows.items():
+        slots_under[row.parent].append(slot)
+        if row.first:
+            spaces[row.parent] = Space(row.parent)
+    unclaimed = set(files)
+    parents: list[tuple[Space, Record | None]] = [(space, None) for space in spaces.values()]
+    for space, parent in parents:
+        for slot in slots_under.pop(space.root if parent is None else parent.digest, ()):
+            row = rows[slot]
+            digest = block_hash(row.parent, array("i", row.packed_tokens))
+            if digest in unclaimed:
+                unclaimed.remove(digest)
+                record = Record(digest, parent, space, row.packed_tokens, slot, row.used, 0)
+                (parent or space).children[record] = None
+                parents.append((space, record))
+    return [space for space in spaces.values() if space.children]

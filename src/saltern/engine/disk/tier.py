@@ -1,0 +1,165 @@
+"""Decides what is on disk, and keeps the index true to that.
+
+A block on disk has its parent on disk, and a block in memory has its parent in memory. So all
+that follows a block that is only on disk is only on disk too, and can go without the pool's help.
+"""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+
+from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.engine.disk.ledger import Record, Space, descendants
+from saltern.engine.disk.loading import Loading
+from saltern.engine.disk.store import Store, read_name
+from saltern.engine.disk.writer import Writer
+from saltern.engine.hashing import root_hash
+from saltern.engine.index import Entry, PrefixIndex
+
+_CLOSE_S = 10.0
+
+
+class DiskTier:
+    """The engine's thread calls it, and only `flush` and `close` wait for the disk."""
+
+    def __init__(self, store: Store, index: PrefixIndex) -> None:
+        self._store = store
+        self._index = index
+        self._ledger = store.ledger
+        self._most_kept: dict[str | None, int] = {}
+        self._beside_others = store.blocks_beside_others
+        self._opening = 0
+        self._writer = Writer(store)
+        self._displace_others(self._ledger.everyone.blocks)
+        for space in self._ledger.spaces.values():
+            if (namespace := read_name(store, space)) is not None:
+                self.wake(namespace)
+            else:
+                store.trouble.lost("has labels that are damaged, or sealed under another key")
+
+    def wake(self, namespace: Namespace) -> None:
+        """Announce a namespace's blocks, if they were found without its name."""
+        space = self._ledger.spaces.get(root_hash(namespace))
+        if space is not None and space.namespace is None:
+            index = self._index
+            for record in self._ledger.name(space, namespace):
+                parent = None if record.parent is None else index.find(record.parent.digest)
+                index.add(Entry(record.digest, parent, namespace, record.packed_tokens, None))
+
+    def limit(self, tenant: Tenant) -> None:
+        self._most_kept[tenant.name] = most = share_of(self._store.blocks, tenant)
+        account = self._ledger.tenants[tenant.name]
+        while account.blocks > most:
+            self._drop(account.oldest())
+
+    def holds(self, entry: Entry) -> bool:
+        record = self._ledger.find(entry.digest)
+        return record is not None and record.written is not None
+
+    def keep(self, entry: Entry) -> None:
+        """Note the use of a prefix that is computed and in memory, and write what is new of it."""
+        if self._writer.swamped:
+            return
+        new, known, record = [], entry, None
+        while (record := self._ledger.find(known.digest)) is None:
+            new.append(known)
+            if known.parent is None:
+                break
+            known = known.parent
+        if record is not None:
+            self._touch(record)
+        for each in reversed(new):
+            if not self._make_room(each.namespace.tenant, record):
+                return
+            space = self._space(each.namespace) if record is None else record.space
+            record = self._ledger.add(each.digest, record, space, each.packed_tokens)
+            assert each.block is not None
+            self._writer.write(record, each.block)
+
+    def load(self, entries: list[Entry], blocks: list[int]) -> Loading:
+        """Start to read a run of blocks that are only on disk."""
+        records = [record for entry in entries if (record := self._ledger.find(entry.digest))]
+        self._touch(records[-1])
+        return Loading(self._store, records, blocks)
+
+    def discard(self, record: Record, fault: str) -> None:
+        """Give up a block that could not be read, and all that follow it."""
+        self._store.trouble.lost(fault)
+        self._drop(record)
+
+    def forget(self, entries: list[Entry]) -> None:
+        """Remove entries that have left the index. Children must come first."""
+        for entry in entries:
+            if (record := self._ledger.find(entry.digest)) is not None:
+                self._remove(record)
+
+    def forget_dormant(self) -> int:
+        dormant = [record for record in self._ledger if record.space.namespace is None]
+        for record in reversed(dormant):
+            self._remove(record)
+        return len(dormant)
+
+    def confirm(self, dropped: int, answer: Future[int]) -> None:
+        """Answer once nothing that was forgotten can come back, even under another model."""
+        self._writer.confirm(dropped, answer)
+
+    def collect(self) -> None:
+        """Take note of the writes that failed, and of a folder that was removed."""
+        lost = []
+        while self._writer.failed:
+            lost.append(self._writer.failed.popleft())
+        if self._opening != (opening := self._writer.opening):
+            self._opening = opening
+            lost += [r for r in self._ledger if r.written is not None and r.written < opening]
+        for record in lost:
+            if not record.gone:
+                self._drop(record)
+
+    def flush(self, timeout_s: float) -> bool:
+        """Wait for the writes so far, and tell whether they ended. Any thread may call this."""
+        return self._writer.flush(timeout_s)
+
+    def close(self) -> None:
+        self._writer.close(_CLOSE_S)
+
+    def _space(self, namespace: Namespace) -> Space:
+        root = root_hash(namespace)
+        return self._ledger.spaces.get(root) or Space(root, namespace)
+
+    def _touch(self, record: Record) -> None:
+        self._ledger.touch(record)
+        if not self._writer.swamped:
+            self._writer.stamp(record)
+
+    def _make_room(self, tenant: str | None, parent: Record | None) -> bool:
+        """For one block. A prefix that is too long to fit keeps its start."""
+        ledger, total = self._ledger, self._store.blocks
+        own = ledger.tenants[tenant], self._most_kept.get(tenant, total)
+        for account, most in (own, (ledger.everyone, total)):
+            if account.blocks >= most:
+                if not most or (oldest := account.oldest()) is parent:
+                    return False
+                self._drop(oldest)
+        self._displace_others(ledger.everyone.blocks + 1)
+        return True
+
+    def _displace_others(self, blocks: int) -> None:
+        if self._beside_others is not None and max(blocks, 1) > self._beside_others:
+            self._beside_others = None
+            self._writer.remove_others()
+
+    def _drop(self, top: Record) -> None:
+        """Take a prefix and all that continue it off the disk. What is in memory stays there."""
+        for record in reversed([top, *descendants(top)]):
+            self._remove(record)
+            if (entry := self._index.find(record.digest)) is not None and entry.block is None:
+                self._index.remove(entry)
+
+    def _remove(self, leaf: Record) -> None:
+        self._ledger.remove(leaf)
+        self._writer.remove(leaf)
+
+
+def share_of(blocks: int, tenant: Tenant) -> int:
+    share = 1 if tenant.max_cache_share is None else tenant.max_cache_share
+    return int(share * blocks + 1e-9)
