@@ -17,6 +17,7 @@ from saltern.contracts.cache_commands import (
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
 from saltern.contracts.limits import MAX_PROMPTS
+from saltern.contracts.read_pace import ReadPace
 from saltern.contracts.sampling import check_token_ids
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.served import ServedModel
@@ -118,9 +119,10 @@ class CacheControl:
         """Pages without end, of which only the first may be empty. A number is an event's id."""
         if isinstance(after, int):  # ids rise across restarts, so the present epoch will do
             after = Cursor((await self._engine.call(ReadEvents())).cursor.epoch, after)
-        page = await self._engine.call(ReadEvents(after))
+        page, pace = await self._engine.call(ReadEvents(after)), ReadPace()
         yield page
         while True:
+            await asyncio.sleep(pace.pause_after(page))
             page = await self._engine.call(ReadEvents(page.cursor, _WAIT_S))
             if page.events:
                 yield page

@@ -4,6 +4,7 @@ It pulls them as any reader does, so neither it nor a subscriber can hold the en
 """
 
 import logging
+import math
 import os
 import socket
 import threading
@@ -19,6 +20,7 @@ from saltern.contracts.cache_commands import ReadEvents
 from saltern.contracts.errors import EngineLost
 from saltern.contracts.host import EngineHost
 from saltern.contracts.kv_events import Cursor, EventPage
+from saltern.contracts.read_pace import ReadPace
 from saltern.transport.kv_batches import History, pack_batch, pack_batches
 from saltern.transport.kv_sockets import EventSockets
 
@@ -73,21 +75,26 @@ class EventPublisher:
         poller = zmq.Poller()
         for each in (self._bell.fileno(), self._sockets.live, self._sockets.replay):
             poller.register(each, zmq.POLLIN)
-        page = self._ask()
+        pace, ask_at_s = ReadPace(), 0.0
+        page: Future[EventPage] | None = None  # asked for
         while True:
-            ready = dict(poller.poll())
+            pause_ms = math.ceil(1000 * (ask_at_s - time.monotonic()))
+            if page is None and pause_ms <= 0:
+                page = self._ask()
+            ready = dict(poller.poll(pause_ms if page is None else None))
             if self._sockets.live in ready:
                 self._welcome()
             if self._sockets.replay in ready:
                 self._replay()
-            if self._bell.fileno() in ready:
+            if page is not None and self._bell.fileno() in ready:
                 self._bell.recv(1)
                 self._publish_page(page.result())
                 if self._subscribed and time.monotonic() - self._published_s >= HEARTBEAT_S:
                     self._publish([pack_batch(())])
                 if self._history.full:
                     self._shorten_history()
-                page = self._ask()
+                ask_at_s = time.monotonic() + pace.pause_after(page.result())
+                page = None
 
     def _ask(self) -> Future[EventPage]:
         page = self._engine.call(ReadEvents(self._cursor, HEARTBEAT_S))

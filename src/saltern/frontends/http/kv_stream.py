@@ -22,7 +22,7 @@ from saltern.frontends.kv_json import event_json
 
 _EVENT_ID = re.compile(r"(?:([0-9]{1,18})-)?([0-9]{1,18})")
 _PIECE_BYTES = 128 * 1024
-_LOOK_S = 0.2
+_LOOK_S = 0.5
 _LAST_WORDS_S = 0.5
 
 
