@@ -65,10 +65,16 @@ def test_health_follows_the_phase_the_heartbeat_and_draining(board):
     assert "draining" in board.health().detail
 
 
-def test_its_file_needs_no_more_disk_later(board, tmp_path):
-    file = (tmp_path / "board").stat()
+def test_its_file_needs_no_more_disk_later(tmp_path):
+    """A tenant's row does, and asks for it before it is written."""
+    board = Board.create(path := tmp_path / "full")
+    blocks = path.stat().st_blocks
 
-    assert file.st_blocks * 512 >= file.st_size
+    board.beat(1.0, range(4096))
+    for _ in range(2):
+        board.update(frontend_pids=tuple(range(100_000)))
+
+    assert path.stat().st_blocks == blocks
 
 
 def test_the_first_fatal_error_stays(board):

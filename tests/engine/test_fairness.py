@@ -165,6 +165,19 @@ def test_small_requests_of_others_do_not_starve_a_large_one():
     assert large.finished
 
 
+def test_tenants_do_not_cut_short_each_others_reads_from_disk(make_rig, tmp_path):
+    requests = [ask(name, 200, max_tokens=2) for name in "abc"]
+    rig = make_rig(kv_disk=tmp_path)
+    cold = rig.run(*requests)
+    rig.settle()
+    rig.engine.close()
+
+    warm = make_rig(kv_disk=tmp_path).run(*requests)
+
+    assert [answer.prompt.cached_tokens for answer in warm] == [192] * 3
+    assert [answer.exact() for answer in warm] == [answer.exact() for answer in cold]
+
+
 def test_a_step_does_no_more_for_a_longer_queue_or_more_tenants():
     def calls(size):
         rig = scripted_rig(max_num_seqs=4)

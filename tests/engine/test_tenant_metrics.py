@@ -108,6 +108,16 @@ def test_rows_take_space_only_when_used_and_stop_at_the_limit(tmp_path, caplog):
     assert path.stat().st_blocks > 1.5 * unused
 
 
+def test_a_tenant_gets_no_row_when_the_file_cannot_grow(tmp_path, caplog):
+    board = Board.create(path := tmp_path / "board")
+    path.unlink()
+
+    board.tenants.count("a", "output_tokens")
+
+    assert not board.statistics().tenants
+    assert "no metrics of their own" in caplog.text
+
+
 def test_the_manual_lists_every_tenant_metric():
     board = Board()
     board.tenants.count("a", "output_tokens")
