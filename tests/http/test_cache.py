@@ -162,6 +162,18 @@ def test_reset_takes_the_switches_of_vllm_and_no_others(server):
     assert usage(server) == {}
 
 
+@pytest.mark.parametrize("name", ["tenant", "cache_salt"])
+def test_a_namespace_named_where_it_would_not_count_is_refused_and_nothing_is_dropped(server, name):
+    send(server, PROMPT)
+
+    refusal(server.post(RESET, **{name: "a"}), param=name)
+    refusal(server.post(f"{TRUNCATE}?{name}=a", messages=TALK), param=name)
+    cut = {"prefixes": [PROMPT], "num_tokens_to_keep": [0]}
+    refusal(server.post(f"{TOKENS}?{name}=a", **cut), param=name)
+    refusal(server.http.get(f"/kv_cache/usage?{name}=a"), param=name)
+    assert server.http.post(RESET).json()["blocks"] == 4
+
+
 @pytest.mark.parametrize("path", [TRUNCATE, "/_resource_governor/truncate"])
 def test_truncate_keeps_what_the_retained_messages_can_reuse(server, path):
     def kept(retained, salt="a"):

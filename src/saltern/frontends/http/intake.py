@@ -36,14 +36,18 @@ class Intake:
     def lanes_of(self, request: Request) -> Lanes:
         return Lanes(self._workers, _tenant_name(request))
 
-    async def read(self, request: Request, kind: type[BodyT]) -> tuple[BodyT, int]:
-        """The body, and about how many bytes of memory it takes.
+    async def read(
+        self, request: Request, kind: type[BodyT], *, optional: bool = False
+    ) -> tuple[BodyT, int]:
+        """The body, and about how many bytes of memory it takes. An optional one defaults to {}.
 
         Handlers call this themselves. FastAPI would read the body before checking the key, parse
         it on the event loop, and answer 422.
         """
         _check_headers(request)
         data, size_bytes = await self._receive(request)
+        if optional and not data:
+            data += b"{}"
         lanes = self.lanes_of(request)
         return await lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
 

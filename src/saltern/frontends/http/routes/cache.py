@@ -27,6 +27,8 @@ from saltern.frontends.served import ServedModel
 _RESET_SWITCHES = ("reset_running_requests", "reset_external")
 _BOOLEANS = ("true", "false", "1", "0", "yes", "no", "on", "off")
 
+_IN_THE_BODY = "name the namespace by tenant and cache_salt, in the body"
+
 
 class NamespaceFields(Body):
     model: str | None = None
@@ -80,8 +82,9 @@ def _add_reports(router: APIRouter, control: CacheControl, context: ServerContex
         return event_stream(request, control, context)
 
     @router.get("/kv_cache/usage")
-    async def kv_cache_usage() -> Response:
+    async def kv_cache_usage(request: Request) -> Response:
         """The cached blocks of each tenant and salt."""
+        _refuse_unknown(request.query_params, (), "this route lists every namespace")
         return json_response({"namespaces": await control.usage()})
 
 
@@ -90,6 +93,7 @@ def _add_drops(
 ) -> None:
     async def cut(request: Request, kind: type[TruncateBody | TruncateTokensBody]) -> Response:
         body, size_bytes = await intake.read(request, kind)
+        _refuse_unknown(request.query_params, (), _IN_THE_BODY)
         await control.truncate(
             await intake.lanes_of(request).run(size_bytes, partial(body.plan, control, model))
         )
@@ -111,9 +115,8 @@ def _add_drops(
         """Drop the blocks of one tenant and salt, from every tier."""
         body, _ = await intake.read(request, EvictBody)
         # A misspelt name would count as left out, and so pick another namespace.
-        advice = "name the namespace by tenant and cache_salt, in the body"
-        _refuse_unknown(request.query_params, (), advice)
-        _refuse_unknown(body.model_extra or (), ("blocks",), advice)  # a row of usage has that
+        _refuse_unknown(request.query_params, (), _IN_THE_BODY)
+        _refuse_unknown(body.model_extra or (), ("blocks",), _IN_THE_BODY)  # as in a row of usage
         blocks = await control.evict(body.namespace(model))
         return json_response(
             {"tenant": body.tenant, "cache_salt": body.cache_salt, "blocks": blocks}
@@ -123,6 +126,9 @@ def _add_drops(
     async def reset_prefix_cache(request: Request) -> Response:
         """Drop every cached block, from every tier. Running requests are not disturbed."""
         advice = "this route drops everything, and /kv_cache/evict one namespace"
+        body, _ = await intake.read(request, NamespaceFields, optional=True)
+        check_model(body.model, model)
+        _refuse_unknown(sorted(body.model_fields_set), ("model",), advice)
         _refuse_unknown(request.query_params, _RESET_SWITCHES, advice)
         for name, value in request.query_params.multi_items():
             if value.lower() not in _BOOLEANS:
