@@ -69,6 +69,8 @@ class Draw:
     prompt_length: int
     length: int
     bias: Bias | None = None
+    # Typecode "I". Only tokens whose bit is set can be drawn: bit `t % 32` of word `t // 32`.
+    mask: array[int] | None = None
 
 
 @dataclass(slots=True)

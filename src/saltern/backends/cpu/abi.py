@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 3  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 4  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -74,7 +74,7 @@ class Blocks(ctypes.Structure):
 
 # These three are built on every step, and `struct` builds them faster than ctypes does.
 SLICE = struct.Struct("2P6i")
-DRAW = struct.Struct("Q3P6i6f")
+DRAW = struct.Struct("Q4P6i6f")
 SCORE = struct.Struct("5if")
 
 EXPECTED_ABI = (

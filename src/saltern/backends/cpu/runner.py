@@ -114,11 +114,14 @@ class CpuRunner:
         bias_tokens, bias_count = bias.tokens.buffer_info() if bias else (0, 0)
         bias_values, value_count = bias.values.buffer_info() if bias else (0, 0)
         assert 0 <= draw.prompt_length <= draw.length <= token_count and bias_count == value_count
+        mask, words = (0, 0) if draw.mask is None else draw.mask.buffer_info()
+        assert draw.mask is None or words * 8 * draw.mask.itemsize >= self._vocab_size
         return abi.DRAW.pack(
             sampling.seed,
             tokens,
             bias_tokens,
             bias_values,
+            mask,
             draw.row,
             draw.choice,
             draw.prompt_length,

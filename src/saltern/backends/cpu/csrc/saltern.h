@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 3 };
+enum { ABI_VERSION = 4 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -74,6 +74,7 @@ struct draw {
   uint64_t seed;
   const int32_t *tokens, *bias_tokens;
   const float *bias_values;
+  const uint32_t *mask;  // token t is allowed if bit t % 32 of word t / 32 is set; NULL allows all
   int32_t row, choice, prompt_length, length, bias_count, top_k;
   float temperature, top_p, min_p, presence_penalty, frequency_penalty, repetition_penalty;
 };

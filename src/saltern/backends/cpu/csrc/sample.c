@@ -29,6 +29,21 @@ static void adjust(const struct draw *draw, float *logits, int32_t *counts) {
   for (int i = 0; i < draw->bias_count; i++) logits[draw->bias_tokens[i]] += draw->bias_values[i];
 }
 
+// Most of a grammar's words allow every token or none.
+static void apply_mask(const uint32_t *mask, int vocab, float *logits) {
+  for (int first = 0; first < vocab; first += 32) {
+    const uint32_t word = mask[first / 32];
+    if (word == UINT32_MAX) continue;
+    if (word == 0 && first + 32 <= vocab) {
+      vf_store(logits + first, vf_set(-INFINITY));
+      vf_store(logits + first + LANES, vf_set(-INFINITY));
+      continue;
+    }
+    for (uint32_t banned = ~word; banned; banned &= banned - 1)
+      if (first + __builtin_ctz(banned) < vocab) logits[first + __builtin_ctz(banned)] = -INFINITY;
+  }
+}
+
 static int first_at(const float *logits, float largest) {
   for (int i = 0;; i += LANES) {
     unsigned lanes = vf_at_least(vf_load(logits + i), vf_set(largest));
@@ -126,9 +141,10 @@ static int draw_token(const struct runtime *runtime, const struct draw *draw,
   const int vocab = runtime->shape.vocab_size;
   const float *logits = logits_row(runtime, draw->row);
   if (!all_finite(logits, vocab)) return NO_TOKEN;
-  if (has_adjustments(draw)) {
+  if (has_adjustments(draw) || draw->mask) {
     logits = memcpy(scratch->logits, logits, vocab * sizeof *logits);
     adjust(draw, scratch->logits, scratch->counts);
+    if (draw->mask) apply_mask(draw->mask, vocab, scratch->logits);
   }
   float largest = largest_logit(logits, vocab);
   if (!isfinite(largest)) return NO_TOKEN;
