@@ -2,9 +2,19 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+from saltern.contracts.encoding import EncodeLimits
+from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Delta, Request
+
+ModelKind = Literal["generator", "embedder", "cross_encoder"]
+
+KIND_NAMES: dict[ModelKind, str] = {
+    "generator": "a text generation model",
+    "embedder": "an embedding model",
+    "cross_encoder": "a cross-encoder model",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,29 @@ class EngineInfo:
     pid: int
     kv_events_endpoint: str | None = None  # as bound, like the next
     kv_events_replay_endpoint: str | None = None
+    kind: ModelKind = "generator"
+    output_size: int | None = None  # of an encoder: its embedding's length, or its labels
+
+    @property
+    def encode_limits(self) -> EncodeLimits | None:
+        if self.kind == "generator":
+            return None
+        return EncodeLimits(
+            max_batch_size=self.max_num_seqs,
+            max_num_tokens=self.max_num_batched_tokens,
+            max_seq_len=self.max_model_len,
+        )
+
+    def require(self, *kinds: ModelKind) -> None:
+        """Refuse a route or a call that only these kinds of model can serve."""
+        if self.kind not in kinds:
+            raise wrong_kind(self.kind, *kinds)
+
+
+def wrong_kind(loaded: ModelKind, *needed: ModelKind) -> InvalidRequest:
+    names = " or ".join(KIND_NAMES[kind] for kind in needed)
+    message = f"this request needs {names}, but the loaded model is {KIND_NAMES[loaded]}"
+    return InvalidRequest(message, param="model")
 
 
 class EngineClient(Protocol):

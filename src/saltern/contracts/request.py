@@ -58,7 +58,7 @@ class Resume:
         return sum(not choice.finished for choice in self.choices)
 
 
-def _new_key() -> int:
+def new_key() -> int:
     return int.from_bytes(os.urandom(8)) >> 1
 
 
@@ -76,7 +76,7 @@ class Request:
     admitted: bool = False  # part of a call that was accepted already, so never Overloaded
     resume: Resume | None = None  # never Overloaded either
     # Callers choose ids, which may be equal. The key names it in the record of a crash.
-    key: int = field(default_factory=_new_key, compare=False, repr=False)  # 0 to 2**63 - 1
+    key: int = field(default_factory=new_key, compare=False, repr=False)  # 0 to 2**63 - 1
     # On `time.monotonic`, which the processes of one machine share. Latencies count from here.
     created_s: float = field(default_factory=time.monotonic, compare=False, repr=False)
 
