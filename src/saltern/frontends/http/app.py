@@ -73,4 +73,5 @@ def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
     path = quote(request.scope["path"])
-    return error_response(HttpError(404, f"there is no route {path}; /openapi.json lists them"))
+    missing = HttpError(404, f"there is no route {path}; /openapi.json lists them")
+    return error_response(missing, request.scope)

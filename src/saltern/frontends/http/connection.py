@@ -1,8 +1,9 @@
 """Ties work to its client: when the client leaves, the work is cancelled."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -18,6 +19,18 @@ T = TypeVar("T")
 Events = AsyncGenerator[bytes, None]
 
 _MOST_PENDING_BYTES = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Framing:
+    """What a stream says besides its own events."""
+
+    failure: Callable[[SalternError], bytes]  # once the status has been sent
+    keep_alive: Callable[[], bytes] = lambda: KEEP_ALIVE
+    ending: bytes = b""
+
+
+UNTIL_DONE = Framing(failure=lambda error: event(error_body(error)), ending=DONE)
 
 
 class ClientLeft(HttpError):
@@ -41,7 +54,12 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         return worker.result()
 
 
-async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Events:
+async def interleave(
+    sources: Sequence[Events],
+    *,
+    keep_alive_s: float,
+    ping: Callable[[], bytes] = UNTIL_DONE.keep_alive,
+) -> Events:
     """Merge event streams. Events that are ready together are joined, to share one write.
 
     After the first item, no silence lasts over `keep_alive_s`. Sources wait for a slow reader.
@@ -56,9 +74,10 @@ async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Event
         try:
             async with aclosing(source):
                 async for data in source:
+                    if data or not begun:  # else a held-back token would count as no silence
+                        changed.set()
                     begun = True
                     pending.extend(data)
-                    changed.set()
                     while len(pending) > _MOST_PENDING_BYTES:
                         taken.clear()
                         await taken.wait()
@@ -73,7 +92,7 @@ async def interleave(sources: Sequence[Events], *, keep_alive_s: float) -> Event
             silent = True
             await asyncio.sleep(keep_alive_s / 2)
             if begun and silent and not pending:
-                pending.extend(KEEP_ALIVE)
+                pending.extend(ping())
                 changed.set()
 
     async with running([*map(pump, sources), keep_alive()]):
@@ -97,8 +116,9 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, framing: Framing = UNTIL_DONE) -> None:
         self._events = events
+        self._framing = framing
         self._started = False
         self.status_code = 200
         self.background = None
@@ -107,13 +127,13 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await while_connected(receive, self._send_events(send))
-            ending = DONE
+            ending = self._framing.ending
         except SalternError as error:
-            ending = event(error_body(forget_frames(error))) + DONE
+            ending = self._framing.failure(forget_frames(error)) + self._framing.ending
             if self._started:
                 note(scope, ending="client_left" if isinstance(error, ClientLeft) else "error")
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, scope)(scope, receive, send)
         if self._started:
             await send({"type": "http.response.body", "body": ending})
         if self.background is not None:

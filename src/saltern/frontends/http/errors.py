@@ -1,10 +1,12 @@
-"""The one shape of an error: OpenAI's, with LMDeploy's flat keys beside it."""
+"""The shape of an error: OpenAI's with LMDeploy's flat keys beside it, or else Anthropic's."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Response
+from starlette.types import Scope
 
 from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
 from saltern.frontends.http.replies import json_response
@@ -19,6 +21,9 @@ _TYPES = {
     500: "server_error",
     503: "server_error",
 }
+_ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+# Not anchored, since the routes may be mounted under a prefix.
+_ANTHROPIC_PATH = re.compile(r"/v1/messages(/|$)|/anthropic/v1(/|$)")
 
 
 class HttpError(SalternError):
@@ -59,12 +64,38 @@ def error_body(error: SalternError) -> dict[str, Any]:
     return {"error": fields, "object": "error", **fields}
 
 
-def error_response(error: SalternError) -> Response:
+def anthropic_error_body(error: SalternError) -> dict[str, Any]:
+    fields = error_body(error)
+    kind = _ANTHROPIC_TYPES.get(fields["code"], "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": fields["message"]}}
+
+
+def speaks_anthropic(scope: Scope) -> bool:
+    """By the path, as some errors precede routing. Both vendors' clients call /v1/models."""
+    path = scope["path"]
+    if _ANTHROPIC_PATH.search(path):
+        return True
+    return "/v1/models" in path and b"anthropic-version" in dict(scope["headers"])
+
+
+def error_response(error: SalternError, scope: Scope | None = None) -> Response:
+    """In the shape of the route that `scope` asks for, if that is known."""
     body = error_body(error)
+    status = body["code"]
+    if scope is not None and speaks_anthropic(scope):
+        body = anthropic_error_body(error)
     headers = error.headers if isinstance(error, HttpError) else None
     if isinstance(error, Overloaded):
         headers = {"Retry-After": str(error.retry_after_s)}
-    return json_response(body, status=body["code"], headers=headers)
+    return json_response(body, status=status, headers=headers)
+
+
+def respelled(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
+    """The same error, about the field as the caller's dialect names it."""
+    if error.param is None or error.param not in names:
+        return error
+    name = names[error.param]
+    return InvalidRequest(re.sub(rf"\b{error.param}\b", name, str(error)), param=name)
 
 
 def forget_frames(error: SalternError) -> SalternError:

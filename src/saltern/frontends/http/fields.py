@@ -8,7 +8,8 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_TOP_LOGPROBS
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.http.body import Body, Items, Unsupported, described
-from saltern.frontends.http.errors import HttpError, quote
+from saltern.frontends.http.call import CallFields
+from saltern.frontends.http.errors import quote
 from saltern.frontends.served import ServedModel
 
 _MESSAGE_SCHEMA = {
@@ -22,12 +23,6 @@ _MESSAGE_SCHEMA = {
 
 Messages = Items[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-def check_model(name: str | None, model: ServedModel) -> None:
-    if name is not None and name != model.name:
-        message = f"the model {quote(name)} does not exist; this server has {model.name!r}"
-        raise HttpError(404, message, param="model")
 
 
 class TemplateFields(Body):
@@ -77,11 +72,9 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationFields(Body):
+class GenerationFields(CallFields):
     """What chat and completions have in common."""
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
     n: int | None = None
     best_of: int | None = None
@@ -104,8 +97,6 @@ class GenerationFields(Body):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
     prompt_logprobs: TopCount | None = None
-    cache_salt: Annotated[str | None, Field(repr=False)] = None
-    priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

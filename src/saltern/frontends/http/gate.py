@@ -73,5 +73,5 @@ async def _say_loading(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["path"] in ("/health", "/health_generate"):
         response = health_response(Health(False, _LOADING))
     else:
-        response = error_response(unavailable(_LOADING))
+        response = error_response(unavailable(_LOADING), scope)
     await response(scope, receive, send)

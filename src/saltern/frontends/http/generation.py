@@ -1,4 +1,4 @@
-"""Runs the jobs of one request and writes their reply, whole or as a stream."""
+"""The one loop that runs a request's jobs. A dialect checks the body, and spells the reply."""
 
 import time
 import uuid
@@ -6,30 +6,46 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
-from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.batch import Batch
 from saltern.frontends.http.access import caller_of
-from saltern.frontends.http.connection import Events, EventStream, interleave, while_connected
+from saltern.frontends.http.call import CallFields, check_model
+from saltern.frontends.http.connection import (
+    Events,
+    EventStream,
+    Framing,
+    interleave,
+    while_connected,
+)
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import GenerationFields, StreamOptions, check_model
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
-from saltern.frontends.http.replies import event, json_response
+from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import when_answered
+from saltern.frontends.http.usage import Usage
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
 from saltern.frontends.served import Job, ServedModel
 
-Fields = TypeVar("Fields", bound=GenerationFields)
+Fields = TypeVar("Fields", bound=CallFields)
+
+
+@dataclass(frozen=True, slots=True)
+class Stamp:
+    """What a reply says about itself."""
+
+    id: str
+    created: int  # in Unix seconds
+    model: str
+    fingerprint: str
 
 
 @dataclass(slots=True)
 class Part:
-    """What one element of `choices` carries: a whole choice, or the newest piece of one."""
+    """A whole choice, or the newest piece of one."""
 
     index: int  # among the choices of all prompts
     result: RequestOutput
@@ -47,54 +63,46 @@ class Dialect(Protocol):
     def jobs(self) -> Sequence[Job]: ...
 
     @property
-    def object_name(self) -> str: ...
+    def framing(self) -> Framing: ...
 
-    def choice(self, part: Part) -> dict[str, Any]: ...
+    def whole(self, parts: Sequence[Part], usage: Usage) -> object:
+        """The unstreamed reply, from one part for each choice."""
 
-    def openings(self) -> list[dict[str, Any]]:
-        """The elements of `choices` that a stream sends before any text, one to a chunk."""
+    def opening(self, result: RequestOutput, usage: Usage) -> bytes:
+        """The events before a prompt's first part. Its cached tokens are known by then."""
 
-    def prompt_fields(self, result: RequestOutput) -> dict[str, Any]:
-        """What stands beside `choices`, in a whole reply or with the first opening."""
+    def events(self, part: Part, usage: Usage) -> bytes:
+        """None or more events. `usage` includes this part."""
+
+    def closing(self, usage: Usage) -> bytes:
+        """The events after every choice has finished."""
 
 
 async def answer(
     request: Request,
     kind: type[Fields],
-    prepare: Callable[[Fields, ServedModel, str], Dialect],
+    prepare: Callable[[Fields, ServedModel, Stamp], Dialect],
     context: ServerContext,
     intake: Intake,
     *,
     id_prefix: str,
 ) -> Response:
-    """`prepare` takes the reply's id, and tokenizes and checks everything before work starts."""
+    """`prepare` tokenizes and checks everything before work starts."""
     model, lanes = context.model, intake.lanes_of(request)
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
-    reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
-    try:
-        dialect = await lanes.run(size_bytes, partial(prepare, body, model, reply_id))
-    except InvalidRequest as error:
-        if error.param != "max_tokens" or body.max_completion_tokens is None:
-            raise
-        spelling = "max_completion_tokens"
-        raise InvalidRequest(str(error).replace("max_tokens", spelling), param=spelling) from None
-    head = {
-        "id": reply_id,
-        "object": dialect.object_name,
-        "created": int(time.time()),
-        "model": model.name,
-        "system_fingerprint": model.info.fingerprint,
-    }
-    batch, usage = batch_of(request, model, dialect.jobs), _Usage()
+    reply_id = id_prefix + uuid.uuid4().hex
+    stamp = Stamp(reply_id, int(time.time()), model.name, model.info.fingerprint)
+    dialect = await lanes.run(size_bytes, partial(prepare, body, model, stamp))
+    batch, usage = batch_of(request, model, dialect.jobs), Usage()
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
-        stream = _Stream(batch, dialect, head, usage, body.stream_options or StreamOptions(), lanes)
-        return EventStream(stream.events(context.keep_alive_s))
+        stream = _Stream(batch, dialect, usage, lanes)
+        return EventStream(stream.events(context.keep_alive_s), dialect.framing)
     results = await while_connected(request.receive, batch.complete())
     size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
-    return await lanes.run(size_bytes, partial(_whole_reply, dialect, head, usage, results))
+    return await lanes.run(size_bytes, partial(_whole_reply, dialect, usage, results))
 
 
 def batch_of(request: Request, model: ServedModel, jobs: Sequence[Job]) -> Batch:
@@ -114,7 +122,7 @@ def _reply_bytes(job: Job, result: RequestOutput) -> int:
     return values * VALUE_BYTES + job.n * len(result.prompt_token_ids) + result.completion_tokens
 
 
-def _note_usage(request: Request, usage: "_Usage") -> None:
+def _note_usage(request: Request, usage: Usage) -> None:
     if usage.prompt_tokens:
         note(
             request.scope,
@@ -124,96 +132,45 @@ def _note_usage(request: Request, usage: "_Usage") -> None:
         )
 
 
-@dataclass(slots=True)
-class _Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    accepted_tokens: int = 0
-    rejected_tokens: int = 0
-
-    def add_prompt(self, result: RequestOutput) -> None:
-        self.prompt_tokens += len(result.prompt_token_ids)
-        self.cached_tokens += result.cached_tokens
-
-    def add_output(self, result: RequestOutput, counted: "_Usage") -> None:
-        """Add what a result has gained since `counted`, and bring that up to date."""
-        self.completion_tokens += result.completion_tokens - counted.completion_tokens
-        self.accepted_tokens += result.accepted_prediction_tokens - counted.accepted_tokens
-        self.rejected_tokens += result.rejected_prediction_tokens - counted.rejected_tokens
-        counted.completion_tokens = result.completion_tokens
-        counted.accepted_tokens = result.accepted_prediction_tokens
-        counted.rejected_tokens = result.rejected_prediction_tokens
-
-    def fields(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": self.accepted_tokens,
-                "rejected_prediction_tokens": self.rejected_tokens,
-            },
-        }
-
-
-def _whole_reply(
-    dialect: Dialect, head: dict[str, Any], usage: _Usage, results: list[RequestOutput]
-) -> Response:
-    choices: list[dict[str, Any]] = []
-    reply = {**head, "choices": choices}
+def _whole_reply(dialect: Dialect, usage: Usage, results: list[RequestOutput]) -> Response:
+    parts: list[Part] = []
     for result in results:
         usage.add_prompt(result)
-        usage.add_output(result, _Usage())
-        reply |= dialect.prompt_fields(result)
+        usage.add_output(result, Usage())
         for out in result.outputs:
-            part = Part(len(choices), result, out, out.text, out.token_ids, out.logprobs, True)
-            choices.append(dialect.choice(part))
-    return json_response({**reply, "usage": usage.fields()})
+            parts.append(Part(len(parts), result, out, out.text, out.token_ids, out.logprobs, True))
+    return json_response(dialect.whole(parts, usage))
 
 
+@dataclass(frozen=True, slots=True)
 class _Stream:
-    def __init__(
-        self,
-        batch: Batch,
-        dialect: Dialect,
-        head: dict[str, Any],
-        usage: _Usage,
-        options: StreamOptions,
-        lanes: Lanes,
-    ) -> None:
-        self._batch = batch
-        self._dialect = dialect
-        self._head = {**head, "usage": None} if options.include_usage else head
-        self._options = options
-        self._usage = usage
-        self._lanes = lanes
+    batch: Batch
+    dialect: Dialect
+    usage: Usage
+    lanes: Lanes
 
     async def events(self, keep_alive_s: float) -> Events:
-        sources = [self._chunks(number, job) for number, job in enumerate(self._dialect.jobs)]
-        async with aclosing(interleave(sources, keep_alive_s=keep_alive_s)) as merged:
+        sources = [self._of_job(number, job) for number, job in enumerate(self.dialect.jobs)]
+        ping = self.dialect.framing.keep_alive
+        async with aclosing(interleave(sources, keep_alive_s=keep_alive_s, ping=ping)) as merged:
             async for data in merged:
                 yield data
-        if self._options.include_usage:
-            yield event({**self._head, "choices": [], "usage": self._usage.fields()})
+        yield self.dialect.closing(self.usage)
 
-    async def _chunks(self, prompt_number: int, job: Job) -> Events:
+    async def _of_job(self, prompt_number: int, job: Job) -> Events:
+        dialect, usage = self.dialect, self.usage
         first_index = prompt_number * job.request.n
         started: set[int] = set()
-        counted = _Usage()
-        async with aclosing(self._batch.run(prompt_number)) as updates:
+        counted = Usage()
+        async with aclosing(self.batch.run(prompt_number)) as updates:
             async for result, out in updates:
                 if out is None:
                     yield b""  # accepted, so the status is known
                     continue
                 if not started:
-                    self._usage.add_prompt(result)
-                    beside = self._dialect.prompt_fields(result)
-                    for opening in self._dialect.openings():
-                        yield self._chunk(opening, **beside)
-                        beside = {}
-                self._usage.add_output(result, counted)
+                    usage.add_prompt(result)
+                    yield dialect.opening(result, usage)
+                usage.add_output(result, counted)
                 part = Part(
                     first_index + out.index,
                     result,
@@ -225,12 +182,7 @@ class _Stream:
                 )
                 started.add(out.index)
                 if part.first and result.prompt_logprobs:  # every choice may repeat all of them
-                    write = partial(self._dialect.choice, part)
-                    yield self._chunk(await self._lanes.run(_reply_bytes(job, result), write))
+                    write = partial(dialect.events, part, usage)
+                    yield await self.lanes.run(_reply_bytes(job, result), write)
                 else:
-                    yield self._chunk(self._dialect.choice(part))
-
-    def _chunk(self, choice: dict[str, Any], **beside: Any) -> bytes:
-        if self._options.continuous_usage_stats:
-            beside["usage"] = self._usage.fields()
-        return event({**self._head, "choices": [choice], **beside})
+                    yield dialect.events(part, usage)

@@ -18,3 +18,8 @@ def json_response(
 def event(content: object) -> bytes:
     """One server-sent event."""
     return b"data: %b\n\n" % msgspec.json.encode(content)
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    """An event that has its kind twice: as its name, and as the `type` of its data."""
+    return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))

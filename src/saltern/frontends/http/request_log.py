@@ -62,7 +62,7 @@ class RequestLog:
             _log_fault(error, request_id)
             if not status:
                 fault = HttpError(500, f"the server failed; its log has request {request_id}")
-                await error_response(fault)(scope, receive, send_with_id)
+                await error_response(fault, scope)(scope, receive, send_with_id)
         finally:
             if not ended:
                 fields["ending"] = "error"

@@ -45,7 +45,7 @@ class _Route(APIRoute):
             try:
                 return await handler(request)
             except SalternError as error:
-                return error_response(forget_frames(error))
+                return error_response(forget_frames(error), request.scope)
 
         return shape_errors
 
@@ -56,5 +56,5 @@ class _Route(APIRoute):
             return
         allowed = ", ".join(sorted(self.methods))
         message = f"{self.path_format} takes {allowed}, not {scope['method']}"
-        response = error_response(HttpError(405, message, headers={"Allow": allowed}))
+        response = error_response(HttpError(405, message, headers={"Allow": allowed}), scope)
         await response(scope, receive, send)

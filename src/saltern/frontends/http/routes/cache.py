@@ -13,9 +13,10 @@ from saltern.contracts.tenancy import Namespace
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.http.access import require_operator
 from saltern.frontends.http.body import Body, Items, documented
+from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import quote
-from saltern.frontends.http.fields import Messages, TemplateFields, check_model
+from saltern.frontends.http.fields import Messages, TemplateFields
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.kv_stream import event_list, event_stream
 from saltern.frontends.http.replies import json_response

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Unsupported, documented
+from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, Messages, TemplateFields, TopCount
-from saltern.frontends.http.generation import Part, answer
+from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter
 from saltern.frontends.http.router import group_router
@@ -40,7 +41,9 @@ def chat_router(context: ServerContext, intake: Intake) -> APIRouter:
     @router.post("/v1/chat/completions", openapi_extra=documented(ChatBody))
     async def create_chat_completion(request: Request) -> Response:
         """Continue a conversation."""
-        return await answer(request, ChatBody, _Chat, context, intake, id_prefix="chatcmpl")
+        return await answer_with_choices(
+            request, ChatBody, _Chat, context, intake, id_prefix="chatcmpl"
+        )
 
     return router
 

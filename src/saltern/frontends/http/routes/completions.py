@@ -9,9 +9,10 @@ from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, well_formed
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Items, Unsupported, described, documented
+from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, TopCount
-from saltern.frontends.http.generation import Part, answer
+from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs
 from saltern.frontends.http.router import group_router
@@ -50,7 +51,7 @@ def completions_router(context: ServerContext, intake: Intake) -> APIRouter:
     @router.post("/v1/completions", openapi_extra=documented(CompletionBody))
     async def create_completion(request: Request) -> Response:
         """Continue one prompt, or each of several."""
-        return await answer(
+        return await answer_with_choices(
             request, CompletionBody, _Completions, context, intake, id_prefix="cmpl"
         )
 

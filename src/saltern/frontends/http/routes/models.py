@@ -5,8 +5,8 @@ import time
 from fastapi import APIRouter, Response
 
 from saltern.frontends.http.access import require_service
+from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import check_model
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 

@@ -6,8 +6,9 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import check_token_ids
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Body, Items, documented
+from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import Messages, TemplateFields, check_model
+from saltern.frontends.http.fields import Messages, TemplateFields
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import token_name
 from saltern.frontends.http.replies import json_response

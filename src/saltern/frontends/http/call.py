@@ -1,0 +1,31 @@
+"""The fields that mean the same on every generating route, whatever its dialect."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from saltern.frontends.http.body import Body, described
+from saltern.frontends.http.errors import HttpError, quote
+from saltern.frontends.served import ServedModel
+
+_Handle = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+def check_model(name: str | None, model: ServedModel) -> None:
+    if name is not None and name != model.name:
+        message = f"the model {quote(name)} does not exist; this server has {model.name!r}"
+        raise HttpError(404, message, param="model")
+
+
+class CallFields(Body):
+    model: str | None = None
+    stream: bool = False
+    cache_salt: Annotated[str | None, Field(repr=False)] = None
+    priority: int = 0
+    session_id: Annotated[_Handle | str, described("a 64-bit integer or a string")] = -1
+
+    @property
+    def session(self) -> int | None:
+        """LMDeploy's handle for /abort_request. A string is vLLM's label, and changes nothing."""
+        handle = self.session_id
+        return None if isinstance(handle, str) or handle == -1 else handle
