@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from saltern.contracts.limits import MAX_STOP_BYTES
 from saltern.contracts.request import Delta, FinishReason, Sampling, SpecDecCounters, TokenScore
+from saltern.engine.repeats import Repeats
 from saltern.formats.vocabulary import Vocabulary
 
 
@@ -70,10 +71,14 @@ class Output:
         self._open = b""  # the end of the text, as far as it begins a stop string
         self._held: deque[tuple[int, bytes, TokenScore | None]] = deque()
         self._held_bytes = 0
+        size, threshold = sampling.repetition_ngram_size, sampling.repetition_ngram_threshold
+        self._repeats = Repeats(size, threshold) if size > 0 and threshold > 0 else None
 
     def skip(self, tokens: Sequence[int]) -> None:
         """Start after tokens that were sent already. Those that were held back are drawn again."""
         self.length = len(tokens)
+        if self._repeats is not None:
+            self._repeats.skip(tokens)
         if self._rules.strings is not None:
             text = b"".join(map(self._rules.piece, tokens))
             self._open = self._rules.strings.open_suffix(text[-MAX_STOP_BYTES:])
@@ -100,6 +105,9 @@ class Output:
             self._open = rules.strings.open_suffix(text)
         if self.length == sampling.max_tokens:
             return self.finish("length")
+        repeated = self._repeats is not None and self._repeats.push(token)
+        if repeated and self.length >= sampling.min_tokens:
+            return self.finish("stop")
         return self._release(0 if sampling.include_stop_str_in_output else len(self._open))
 
     def finish(
