@@ -17,6 +17,7 @@ from saltern.frontends.collector import Collector
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
 from saltern.text.chat import ChatTemplate
+from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 
 Update = tuple[RequestOutput, CompletionOutput | None]
@@ -63,18 +64,24 @@ class ServedModel:
         limit.check(len(tokens), param="prompt")
         return tokens
 
+    @property
+    def thinks(self) -> bool:
+        """Whether a conversation may set `enable_thinking` to true."""
+        return False
+
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Conversation | Sequence[Mapping[str, Any]],
         *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        add_special_tokens: bool = False,
-        allow_special_tokens: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
+        **options: Any,
     ) -> list[int]:
-        """Tokenize a conversation that fits the context, or `max_tokens` if that is given."""
+        """The prompt of `prepare_chat`. It must fit the context, or `max_tokens` if that is given.
+
+        `options` are other fields of `Conversation`.
+        """
+        c = messages if isinstance(messages, Conversation) else Conversation(messages=messages)
+        c = replace(c, **options)
         if self.chat_template is None:
             raise InvalidRequest(
                 f"{self.name} has no chat template, so it cannot take messages. "
@@ -83,16 +90,32 @@ class ServedModel:
             )
         limit = self._limit(max_tokens)
         tokens = self.chat_template.encode(
-            messages,
+            c.messages,
             limit=limit,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            add_special_tokens=add_special_tokens,
-            allow_special_tokens=allow_special_tokens,
-            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=c.add_generation_prompt,
+            continue_final_message=c.continue_final_message,
+            add_special_tokens=c.add_special_tokens,
+            allow_special_tokens=c.allow_special_tokens,
+            chat_template_kwargs=c.chat_template_kwargs,
         )
         limit.check(len(tokens), param="messages")
         return tokens
+
+    def prepare_chat(
+        self,
+        conversation: Conversation,
+        params: SamplingParams,
+        *,
+        prompt: Sequence[int] | None = None,
+        **settings: Any,
+    ) -> Job:
+        """A job whose choices come parsed, and whose calls obey the tool choice.
+
+        `prompt` is for a caller that has rendered the conversation itself. `settings` go to
+        `prepare`.
+        """
+        tokens = self.encode_chat(conversation) if prompt is None else prompt
+        return self.prepare(tokens, params, **{"prompt_param": "messages", **settings})
 
     def prepare(
         self,

@@ -1,8 +1,8 @@
 """The request fields that several routes share. Ranges are checked later, by `ServedModel`."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import Field, WithJsonSchema
+from pydantic import Field
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_TOP_LOGPROBS
@@ -12,59 +12,7 @@ from saltern.frontends.http.call import CallFields
 from saltern.frontends.http.errors import quote
 from saltern.frontends.served import ServedModel
 
-_MESSAGE_SCHEMA = {
-    "type": "object",
-    "required": ["role"],
-    "properties": {
-        "role": {"type": "string", "examples": ["system", "developer", "user", "assistant"]},
-        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
-    },
-}
-
-Messages = Items[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-class TemplateFields(Body):
-    """How messages become a prompt."""
-
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool | None = None
-    allow_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    tools: Items[dict[str, Any]] | None = None
-    tool_choice: Annotated[str | dict[str, Any], described("a string or an object")] = "auto"
-
-    unsupported: ClassVar[Unsupported] = {
-        "chat_template": (),
-        "documents": ([],),
-        "function_call": ("none", "auto"),
-        "functions": ([],),
-        "reasoning_effort": ("none",),
-        # LMDeploy's
-        "do_preprocess": (True,),
-        "enable_thinking": (),
-    }
-
-    def encode_messages(
-        self, messages: list[dict[str, Any]], model: ServedModel, *, max_tokens: int | None = None
-    ) -> list[int]:
-        if self.tools and self.tool_choice != "none":
-            message = 'tools are not supported by this server, unless tool_choice is "none"'
-            raise InvalidRequest(message, param="tools")
-        if self.tool_choice not in ("none", "auto"):
-            message = f"tool_choice {quote(self.tool_choice)} is not supported by this server"
-            raise InvalidRequest(message, param="tool_choice")
-        return model.encode_chat(
-            messages,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            add_special_tokens=bool(self.add_special_tokens),
-            allow_special_tokens=self.allow_special_tokens,
-            chat_template_kwargs=self.chat_template_kwargs,
-            max_tokens=max_tokens,
-        )
 
 
 class StreamOptions(Body):

@@ -16,11 +16,11 @@ from saltern.frontends.http.body import Body, Items, documented
 from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import quote
-from saltern.frontends.http.fields import Messages, TemplateFields
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.kv_stream import event_list, event_stream
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.template_fields import Messages, TemplateFields
 from saltern.frontends.served import ServedModel
 
 # vLLM's. Either value is met: a running request has the bits that starting it over would give,

@@ -9,11 +9,12 @@ from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Unsupported, documented
 from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import GenerationFields, Messages, TemplateFields, TopCount
+from saltern.frontends.http.fields import GenerationFields, TopCount
 from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.template_fields import Messages, TemplateFields
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import ServedModel
 

@@ -8,11 +8,11 @@ from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Body, Items, documented
 from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import Messages, TemplateFields
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import token_name
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.template_fields import Messages, TemplateFields
 from saltern.frontends.served import ServedModel
 
 # Far beyond the context, since callers count tokens to learn whether a text fits.
