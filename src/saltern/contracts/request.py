@@ -10,6 +10,14 @@ from saltern.contracts.tenancy import Namespace, Tenant
 FinishReason = Literal["stop", "length"]
 
 
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """The form of a whole answer. An end-of-sequence token follows it, and is not part of it."""
+
+    lark: str = field(repr=False)  # in llguidance's dialect, with a rule `start`
+    param: str = "structured_outputs"  # the field to name if it does not compile
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How to pick tokens and when to stop, with every default already filled in."""
@@ -35,6 +43,7 @@ class Sampling:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives; 0 scores the chosen token alone
     prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, slots=True)

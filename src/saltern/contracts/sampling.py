@@ -13,8 +13,11 @@ from saltern.contracts.limits import (
     MAX_STOP_BYTES,
     MAX_STOP_STRINGS,
     MAX_TOP_LOGPROBS,
+    REPETITION_WINDOW,
 )
-from saltern.contracts.request import Sampling
+from saltern.contracts.request import Grammar, Sampling
+from saltern.contracts.structured import StructuredOutputs
+from saltern.contracts.unicode import well_formed as well_formed
 
 PLAIN_PROMPT_MAX_TOKENS = 16
 """OpenAI's default length for a completion. A chat may fill the context."""
@@ -29,6 +32,8 @@ _INTEGERS = {
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "repetition_ngram_size": (0, REPETITION_WINDOW),
+    "repetition_ngram_threshold": (0, REPETITION_WINDOW),
 }
 # Within these ranges a scaled and penalised logit stays finite as a float32.
 _NUMBERS = {
@@ -77,6 +82,10 @@ class SamplingParams:
     skip_special_tokens: bool | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputs | Mapping[str, Any] | Grammar | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    repetition_ngram_size: int | None = None
+    repetition_ngram_threshold: int | None = None
 
     def __post_init__(self) -> None:
         # Containers are copied here, so nothing can change once it has been checked.
@@ -91,6 +100,9 @@ class SamplingParams:
                 f"min_tokens must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}",
                 param="min_tokens",
             )
+        if self.allowed_token_ids is not None and self.structured_outputs is not None:
+            message = "allowed_token_ids cannot be combined with structured output or a forced tool"
+            raise InvalidRequest(message, param="allowed_token_ids")
 
     def resolve(
         self,
@@ -138,11 +150,17 @@ class SamplingParams:
         }
         if self.logit_bias is not None:
             values["logit_bias"] = tuple(self.logit_bias.items())
+        form = self.structured_outputs
+        values["grammar"] = form.as_grammar() if isinstance(form, StructuredOutputs) else form
         return values
 
     @cached_property
     def _highest_ids(self) -> dict[str, object]:
-        fields = {"logit_bias": self.logit_bias, "stop_token_ids": self.stop_token_ids}
+        fields = {
+            "logit_bias": self.logit_bias,
+            "stop_token_ids": self.stop_token_ids,
+            "allowed_token_ids": self.allowed_token_ids,
+        }
         return {name: max(map(int, tokens)) for name, tokens in fields.items() if tokens}
 
 
@@ -171,13 +189,6 @@ def check_token_ids(tokens: Sequence[object], vocab_size: int, *, param: str) ->
     ]
 
 
-def well_formed(text: str) -> str:
-    """Replace each half of a surrogate pair that stands alone with U+FFFD."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-
-
 def _checked(name: str, value: object) -> object:
     if name in _INTEGERS:
         return _integer(value, *_INTEGERS[name], name, name)
@@ -187,7 +198,9 @@ def _checked(name: str, value: object) -> object:
         if not isinstance(value, bool):
             raise InvalidRequest(f"{name} must be true or false, got {_shown(value)}", param=name)
         return value
-    return {"logit_bias": _bias, "stop": _stop, "stop_token_ids": _stop_token_ids}[name](value)
+    if name in ("stop_token_ids", "allowed_token_ids"):
+        return _token_set(value, name)
+    return {"logit_bias": _bias, "stop": _stop, "structured_outputs": _form}[name](value)
 
 
 def _integer(value: object, low: int, high: int, param: str, label: str) -> int:
@@ -239,10 +252,21 @@ def _stop(value: object) -> tuple[str, ...]:
     return tuple(well_formed(string) for string in strings)
 
 
-def _stop_token_ids(value: object) -> tuple[int, ...]:
+def _token_set(value: object, param: str) -> tuple[int, ...]:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-        raise InvalidRequest("stop_token_ids must be a list of token ids", param="stop_token_ids")
-    return tuple(dict.fromkeys(check_token_ids(value, 2**63, param="stop_token_ids")))
+        raise InvalidRequest(f"{param} must be a list of token ids", param=param)
+    if not value and param == "allowed_token_ids":
+        raise InvalidRequest(f"{param} must not be empty", param=param)
+    return tuple(dict.fromkeys(check_token_ids(value, 2**63, param=param)))
+
+
+def _form(value: object) -> StructuredOutputs | Grammar | None:
+    if isinstance(value, StructuredOutputs | Grammar):
+        return value
+    if not isinstance(value, Mapping):
+        message = f"structured_outputs must be a StructuredOutputs or a dict, got {_shown(value)}"
+        raise InvalidRequest(message, param="structured_outputs")
+    return StructuredOutputs.from_dict(value)
 
 
 def _shown(value: object) -> str:
