@@ -22,8 +22,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from saltern.contracts import tenant_board
+from saltern.contracts import standing, tenant_board
 from saltern.contracts.client import Health, Load
+from saltern.contracts.holds import Holds
 from saltern.contracts.monitor import (
     SECONDS_BOUNDS,
     Death,
@@ -59,7 +60,8 @@ _HEARTBEAT, _LOAD, _VERSION, _KEYS = (_AT[n] for n in ("heartbeat", "load", "ver
 _WORDS_BYTES = 8 * sum(_PARTS.values())
 _PAGE_BYTES = 2**20  # holds the longest facts as JSON
 _PAGE_HEADER = struct.Struct("=II")  # the length and CRC of that JSON
-_TENANTS_AT_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
+_STANDING_AT_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
+_TENANTS_AT_BYTES = _STANDING_AT_BYTES + standing.SIZE_BYTES
 _SIZE_BYTES = _TENANTS_AT_BYTES + tenant_board.SIZE_BYTES
 
 
@@ -89,6 +91,9 @@ class Board:
         self._integers, self._floats = words.cast("q"), words.cast("d")
         rows = memoryview(self._memory)[_TENANTS_AT_BYTES:]
         self.tenants = tenant_board.TenantBoard(rows, path, _TENANTS_AT_BYTES)
+        orders = memoryview(self._memory)[_STANDING_AT_BYTES:_TENANTS_AT_BYTES]
+        self.standing = standing.Standing(orders)
+        self.holds = Holds(self.standing, path)
         self._facts = (0, Processes())  # as last read, after their version
         self._lock = threading.RLock()  # among the supervisor's threads
 
@@ -111,7 +116,7 @@ class Board:
         if (beat := self.heartbeat()) is not None and beat.overdue:
             silent_s = time.monotonic() - beat.began_s
             return Health(False, f"The engine is stuck: no sign of life for {silent_s:.0f} s.")
-        return Health(True)
+        return Health(True, "The engine is asleep." if self.standing.asleep else "")
 
     def heartbeat(self) -> Heartbeat | None:
         """None until an engine has loaded, and again from its death until the next has."""

@@ -15,6 +15,10 @@ class InvalidRequest(SalternError, ValueError):
         self.param = param
 
 
+class SessionInUse(InvalidRequest):
+    """Another open request of the same tenant has this session id."""
+
+
 class InvalidOption(SalternError, ValueError):
     """A start-up option that is out of range, or that this machine cannot honour."""
 
@@ -29,6 +33,10 @@ class EngineError(SalternError):
 
 class EngineLost(EngineError):
     """The engine as a whole has stopped. Another could resume the request."""
+
+
+class Asleep(EngineError):
+    """An operator has put the engine to sleep. Nothing was started."""
 
 
 class ReaderTooSlow(EngineError):

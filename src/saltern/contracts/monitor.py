@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from saltern.contracts.client import Load
+from saltern.contracts.holds import Holds
+from saltern.contracts.standing import Standing
 
 Phase = Literal["loading", "ready", "stuck", "restarting", "fatal"]
 DeathCause = Literal["crash", "hang", "killed"]
@@ -69,7 +71,7 @@ class Statistics:
     output_tokens: int
     stopped_choices: int  # finish reason "stop"
     length_choices: int  # finish reason "length"
-    aborted_requests: int  # the caller left
+    aborted_requests: int  # the caller left, or an operator ended it
     failed_requests: int  # no token could be chosen, or it kept ending the engine
     refused_requests: int  # Overloaded
     resumed_requests: int  # once for each restart that a request lives through
@@ -89,7 +91,13 @@ class Statistics:
 
 
 class EngineMonitor(Protocol):
-    """Neither call waits for the engine."""
+    """Nothing here waits for the engine."""
+
+    @property
+    def standing(self) -> Standing: ...
+
+    @property
+    def holds(self) -> Holds: ...
 
     def statistics(self) -> Statistics: ...
 

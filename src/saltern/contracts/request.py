@@ -7,7 +7,7 @@ from typing import Literal
 
 from saltern.contracts.tenancy import Namespace, Tenant
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +87,12 @@ class Request:
     priority: int = 0  # lower starts first, within its tenant
     admitted: bool = False  # part of a call that was accepted already, so never Overloaded
     resume: Resume | None = None  # never Overloaded either
+    session_id: int | None = None  # by which an operator can abort it
+    fingerprint: str | None = None  # rather than meet other weights, it ends with "abort"
     # Callers choose ids, which may be equal. The key names it in the record of a crash.
     key: int = field(default_factory=new_key, compare=False, repr=False)  # 0 to 2**63 - 1
-    # On `time.monotonic`, which the processes of one machine share. Latencies count from here.
+    # On `time.monotonic`, which the processes of one machine share. Latencies count from here,
+    # and an operator's abort covers what was made before it.
     created_s: float = field(default_factory=time.monotonic, compare=False, repr=False)
 
     @property

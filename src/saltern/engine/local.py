@@ -39,6 +39,7 @@ class LocalEngine:
 
     def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
         self.board = engine.board
+        self.standing, self.holds = self.board.standing, self.board.holds
         self.board.update(phase="ready", engine_pid=os.getpid(), frontend_pids=(os.getpid(),))
         self._streams = itertools.count()
         self._readers: dict[int, _Reader] = {}

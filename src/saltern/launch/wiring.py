@@ -96,6 +96,7 @@ def load_engine(
         board=board,
         hang_timeout_s=hang_timeout_s,
     )
+    engine.board.standing.set_weights(engine.board.standing.edition, runner.fingerprint)
     return engine, _engine_info(runner.fingerprint, model, backend.footprint, plan)
 
 

@@ -26,6 +26,7 @@ class SocketEngine:
     def __init__(self, path: Path, board: Board) -> None:
         self._path = path
         self._board = board
+        self.standing, self.holds = board.standing, board.holds
         self._pid = os.getpid()
         self._connections: dict[asyncio.AbstractEventLoop, Connection] = {}
         self._fingerprint: str | None = None  # of the first engine
@@ -88,7 +89,8 @@ class SocketEngine:
 
     def _check_fingerprint(self, info: EngineInfo) -> None:
         self._fingerprint = self._fingerprint or info.fingerprint
-        if info.fingerprint != self._fingerprint:
+        # After an update, it is the engine that keeps each request to its own weights.
+        if info.fingerprint != self._fingerprint and not self.standing.edition:
             self.close(
                 f"The engine came back with other weights or arithmetic ({info.fingerprint}, "
                 f"not {self._fingerprint}), so its answers would differ. Start the server again."

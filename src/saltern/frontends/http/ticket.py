@@ -1,0 +1,50 @@
+"""What all the requests of one call share, and what the call holds until it ends."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fastapi import Request
+
+from saltern.contracts.errors import SessionInUse
+from saltern.frontends.http.access import caller_of
+from saltern.frontends.http.errors import HttpError
+from saltern.frontends.http.router import when_answered
+from saltern.frontends.served import Job, ServedModel
+
+
+class Ticket:
+    """Take it once the body has been read. It refuses a sleeping engine, and a live session id.
+
+    The call's requests are computed by the weights of `fingerprint`, or else end with `abort`.
+    """
+
+    def __init__(self, request: Request, model: ServedModel, session_id: int | None = None) -> None:
+        self.created_s = time.monotonic()  # first, so that whoever finds the session can abort it
+        self.tenant = caller_of(request).tenant
+        self._session_id = session_id
+        self._held = ExitStack()
+        when_answered(request, self.release)
+        model.monitor.standing.check_awake()
+        holds = model.monitor.holds
+        self.fingerprint = self._held.enter_context(holds.weights())
+        if session_id is not None:
+            name = None if self.tenant is None else self.tenant.name
+            try:
+                self._held.enter_context(holds.session(session_id, name))
+            except SessionInUse as error:
+                raise HttpError(409, str(error), param=error.param) from None
+
+    def applied_to(self, job: Job) -> Job:
+        request = replace(
+            job.request,
+            tenant=self.tenant,
+            session_id=self._session_id,
+            fingerprint=self.fingerprint,
+            created_s=self.created_s,
+        )
+        return replace(job, request=request)
+
+    def release(self) -> None:
+        """Call it before the reply's last byte, after which its reader may use the id again."""
+        self._held.close()
