@@ -14,6 +14,7 @@ from saltern.frontends.http.router import group_router
 from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
+from saltern.frontends.http.routes.generate import generate_router
 from saltern.frontends.http.routes.management import management_router
 from saltern.frontends.http.routes.models import models_router
 from saltern.frontends.http.routes.status import installed_version, status_router
@@ -61,6 +62,7 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
     return [
         chat_router(context, intake),
         completions_router(context, intake),
+        generate_router(context, intake),
         models_router(context),
         tokens_router(context, intake),
         status_router(context),

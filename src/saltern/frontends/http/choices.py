@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 from fastapi import Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.connection import UNTIL_DONE
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import respelled
 from saltern.frontends.http.fields import GenerationFields, StreamOptions
@@ -54,8 +53,6 @@ async def answer_with_choices(
 
 
 class _Completion:
-    framing = UNTIL_DONE
-
     def __init__(
         self,
         prepare: Callable[[Fields, ServedModel, str], Choices],
@@ -66,9 +63,8 @@ class _Completion:
         try:
             self._choices = prepare(body, model, stamp.id)
         except InvalidRequest as error:
-            if body.max_completion_tokens is None:
-                raise
-            raise respelled(error, {"max_tokens": "max_completion_tokens"}) from None
+            raise respelled(error, body.spellings) from None
+        self.framing = body.framing
         self.jobs = self._choices.jobs
         self._options = body.stream_options or StreamOptions()
         self._head: dict[str, Any] = {

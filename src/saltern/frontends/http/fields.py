@@ -1,18 +1,25 @@
 """The request fields that several routes share. Ranges are checked later, by `ServedModel`."""
 
-from typing import Annotated, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.limits import MAX_TOP_LOGPROBS
+from saltern.contracts.limits import MAX_TOKENIZED, MAX_TOP_LOGPROBS
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.http.body import Body, Items, Unsupported, described
 from saltern.frontends.http.call import CallFields
+from saltern.frontends.http.connection import UNTIL_DONE, Framing
 from saltern.frontends.http.errors import quote
+from saltern.frontends.http.structured import StructuredFields
 from saltern.frontends.served import ServedModel
+from saltern.frontends.truncation import Side, Truncation
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+_WITHOUT_COMMENTS = replace(UNTIL_DONE, keep_alive=lambda: b"\n")
 
 
 class StreamOptions(Body):
@@ -20,15 +27,15 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationFields(CallFields):
-    """What chat and completions have in common."""
+class SamplingFields(CallFields, StructuredFields):
+    """What chat, completions and /generate have in common."""
 
-    stream_options: StreamOptions | None = None
     n: int | None = None
     best_of: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
+    min_new_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -37,66 +44,56 @@ class GenerationFields(CallFields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    repetition_ngram_size: int | None = None
+    repetition_ngram_threshold: int | None = None
     logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    allowed_token_ids: Items[int] | None = None
     stop: Annotated[str | Items[str], described("a string or a list of strings")] | None = None
     stop_token_ids: Items[int] | None = None
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = False
-    prompt_logprobs: TopCount | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    # Either way the text is what the model wrote, as it is in LMDeploy with a tokenizer.json.
+    spaces_between_special_tokens: bool = True
+    return_logprob: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side = "left"
 
     unsupported: ClassVar[Unsupported] = {
-        "response_format": ({"type": "text"},),
         # vLLM's
-        "allowed_token_ids": (),
         "bad_words": ([],),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_whitespace_pattern": (),
         "kv_transfer_params": ({},),
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
         "prompt_embeds": (),
+        "repetition_detection": (),
         "structural_tag": (),
-        "structured_outputs": ({},),
         "thinking_token_budget": (),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
         # LMDeploy's
         "image_data": ([],),
-        "input_ids": ([],),
         "migration_request": (),
-        "min_new_tokens": (0,),
         "preserve_cache": (False,),
-        "repetition_ngram_size": (0,),
-        "repetition_ngram_threshold": (0,),
-        "return_logprob": (False,),
         "return_routed_experts": (False,),
         "with_cache": (False,),
     }
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        """The other names that this request used, which its errors should use too."""
+        names = {"max_tokens": "max_completion_tokens", "min_tokens": "min_new_tokens"}
+        return {ours: name for ours, name in names.items() if name in self.model_fields_set}
+
     def sampling_params(
         self, *, logprobs: int | None, prompt_logprobs: int | None
     ) -> SamplingParams:
-        if self.spaces_between_special_tokens and not self.skip_special_tokens:
-            raise InvalidRequest(
-                "spaces_between_special_tokens is not supported by this server: "
-                "the text holds only what the model wrote",
-                param="spaces_between_special_tokens",
-            )
-        limit = self.max_completion_tokens
         return SamplingParams(
             n=self.n,
             best_of=self.best_of,
-            max_tokens=self.max_tokens if limit is None else limit,
-            min_tokens=self.min_tokens,
+            max_tokens=self._max_tokens(),
+            min_tokens=self.min_tokens if self.min_new_tokens is None else self.min_new_tokens,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
@@ -105,12 +102,65 @@ class GenerationFields(CallFields):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
+            repetition_ngram_size=self.repetition_ngram_size,
+            repetition_ngram_threshold=self.repetition_ngram_threshold,
             logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
             include_stop_str_in_output=self.include_stop_str_in_output,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
-            logprobs=logprobs,
+            logprobs=0 if logprobs is None and self.return_logprob else logprobs,
             prompt_logprobs=prompt_logprobs,
+            structured_outputs=self.constraint(),
         )
+
+    def truncation(self, model: ServedModel) -> Truncation | None:
+        """-1 keeps as much of the prompt as leaves room for the answer that was asked for."""
+        keep, context = self.truncate_prompt_tokens, model.info.max_model_len
+        if keep is None:
+            return None
+        if keep == -1:
+            answer = self._max_tokens() or self.min_new_tokens or self.min_tokens or 1
+            keep = min(max(context + 1 - answer, 1), context)
+        if not 1 <= keep <= context:
+            raise InvalidRequest(
+                f"truncate_prompt_tokens must be -1, or from 1 to the maximum context length of "
+                f"{context} tokens, got {quote(keep)}",
+                param="truncate_prompt_tokens",
+            )
+        return Truncation(keep, self.truncation_side)
+
+    def prompt_tokens(
+        self, prompt: str | list[int], model: ServedModel, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """A plain prompt, cut if the request allows that."""
+        truncation = self.truncation(model)
+        if truncation is None or not prompt:
+            return model.encode_prompt(prompt, add_special_tokens=add_special_tokens)
+        return truncation.cut(
+            model.encode_prompt(
+                prompt, add_special_tokens=add_special_tokens, max_tokens=MAX_TOKENIZED
+            )
+        )
+
+    def _max_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class GenerationFields(SamplingFields):
+    """What only chat and completions have in common."""
+
+    stream_options: StreamOptions | None = None
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    kwargs: SkipJsonSchema[Any] = None  # sent by LMDeploy's APIClient alone, with every request
+
+    unsupported: ClassVar[Unsupported] = {**SamplingFields.unsupported, "input_ids": ([],)}
+
+    @property
+    def framing(self) -> Framing:
+        """That client takes a comment for a chunk, and skips an empty line."""
+        return UNTIL_DONE if self.kwargs is None else _WITHOUT_COMMENTS

@@ -1,4 +1,4 @@
-"""Logprobs in their three spellings: chat's, the older one of completions, and vLLM's."""
+"""Logprobs as chat, completions, vLLM and LMDeploy each spell them."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from saltern.contracts.request import Sampling
 from saltern.formats.vocabulary import Vocabulary
+from saltern.frontends.http.fields import GenerationFields
 from saltern.frontends.http.generation import Part
 from saltern.frontends.outputs import Logprob
 
@@ -46,13 +47,15 @@ class LogprobWriter:
     def shown_bytes(self, part: Part) -> list[bytes]:
         """What each token added to the text: nothing if it was skipped, or cut at a stop."""
         shown = self._unskipped(part.tokens)
-        if part.choice.finish_reason != "stop" or not shown:
+        if part.choice.finish_reason not in ("stop", "tool_calls") or not shown:
             return shown
         keep_stop = self.sampling.include_stop_str_in_output
+        text = b"".join(self._unskipped(part.choice.token_ids))
+        if part.choice.stop_reason is None and text.decode(errors="replace") == part.choice.text:
+            return shown  # it may have ended on an ordinary token, as one that repeats itself does
         if not isinstance(part.choice.stop_reason, str):
             return shown if keep_stop else [*shown[:-1], b""]
         # The match ends inside the last token, but may begin before this part.
-        text = b"".join(self._unskipped(part.choice.token_ids))
         stop = part.choice.stop_reason.encode()
         start = text.find(stop, max(0, len(text) - len(shown[-1]) - len(stop) + 1))
         cut = start + len(stop) if keep_stop else start
@@ -78,6 +81,28 @@ class LogprobWriter:
 
     def _name(self, token: int) -> str:
         return f"token_id:{token}" if self.as_ids else token_name(self.vocabulary.pieces[token])
+
+
+def token_fields(body: GenerationFields, part: Part) -> dict[str, Any]:
+    """What vLLM's and LMDeploy's switches add to an element of `choices`."""
+    fields: dict[str, Any] = {}
+    if body.return_token_ids:
+        fields["token_ids"] = fields["output_ids"] = part.tokens
+    if body.return_logprob:
+        fields["output_token_logprobs"] = chosen_pairs(part)
+    return fields
+
+
+def chosen_pairs(part: Part) -> list[tuple[float, int]]:
+    scored = zip(part.tokens, part.logprobs or (), strict=True)
+    return [(scores[token].logprob, token) for token, scores in scored]
+
+
+def top_pairs(part: Part, count: int) -> list[list[tuple[float, int]]]:
+    return [
+        [(score.logprob, token) for token, score in _best_first(scores) if score.rank <= count]
+        for scores in part.logprobs or ()
+    ]
 
 
 def token_name(piece: bytes) -> str:

@@ -14,10 +14,10 @@ from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.fields import GenerationFields, TopCount
 from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs
+from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs, token_fields
 from saltern.frontends.http.router import group_router
 from saltern.frontends.outputs import RequestOutput
-from saltern.frontends.served import ServedModel
+from saltern.frontends.served import Job, ServedModel
 
 
 class CompletionBody(GenerationFields):
@@ -68,7 +68,7 @@ class _Completions:
         )
         self.jobs = [
             model.prepare(
-                model.encode_prompt(prompt, add_special_tokens=body.add_special_tokens),
+                body.prompt_tokens(prompt, model, add_special_tokens=body.add_special_tokens),
                 params,
                 request_id=f"{reply_id}-{number}",
                 cache_salt=body.cache_salt,
@@ -79,7 +79,9 @@ class _Completions:
             for number, prompt in enumerate(prompts)
         ]
         self._body = body
-        self._echoes = [_as_text(prompt, model) if body.echo else "" for prompt in prompts]
+        self._echoes = [
+            _echo(prompt, job, body, model) for prompt, job in zip(prompts, self.jobs, strict=True)
+        ]
         self._cursors: dict[int, TextCursor] = {}
         self._logprobs = LogprobWriter(
             model.tokenizer.vocabulary,
@@ -97,11 +99,10 @@ class _Completions:
             "logprobs": None if body.logprobs is None else self._scored(part, echo),
             "finish_reason": part.choice.finish_reason,
             "stop_reason": part.choice.stop_reason,
+            **token_fields(body, part),
         }
-        if body.return_token_ids:
-            choice["token_ids"] = part.tokens
-            if part.first:
-                choice["prompt_token_ids"] = part.result.prompt_token_ids
+        if body.return_token_ids and part.first:
+            choice["prompt_token_ids"] = part.result.prompt_token_ids
         if body.prompt_logprobs is not None and part.first:
             scores = part.result.prompt_logprobs
             choice["prompt_logprobs"] = prompt_logprobs(scores, body.prompt_logprobs)
@@ -129,8 +130,14 @@ class _Completions:
         )
 
 
-def _as_text(prompt: str | list[int], model: ServedModel) -> str:
-    return well_formed(prompt) if isinstance(prompt, str) else model.tokenizer.decode(prompt)
+def _echo(prompt: str | list[int], job: Job, body: CompletionBody, model: ServedModel) -> str:
+    if not body.echo:
+        return ""
+    truncation = body.truncation(model)
+    maybe_cut = truncation is not None and len(job.request.prompt) == truncation.tokens
+    if isinstance(prompt, str) and not maybe_cut:
+        return well_formed(prompt)
+    return model.tokenizer.decode(job.request.prompt)
 
 
 def _offsets_in(prompt: str, pieces: list[bytes]) -> list[int]:

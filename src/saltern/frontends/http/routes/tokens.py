@@ -1,22 +1,33 @@
-"""Text to token ids and back, in vLLM's shapes."""
+"""Text to token ids and back, and how likely a text is, in vLLM's and LMDeploy's shapes."""
+
+import math
+import uuid
+from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.sampling import check_token_ids
+from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
+from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Body, Items, documented
-from saltern.frontends.http.call import check_model
+from saltern.frontends.http.body import Body, Items, Unsupported, described, documented
+from saltern.frontends.http.call import CallFields, check_model
+from saltern.frontends.http.connection import while_connected
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.errors import respelled, unavailable
+from saltern.frontends.http.generation import batch_of
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import token_name
 from saltern.frontends.http.replies import json_response
+from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
-from saltern.frontends.served import ServedModel
+from saltern.frontends.outputs import RequestOutput
+from saltern.frontends.served import Job, ServedModel
+from saltern.text.conversation import Conversation
+from saltern.text.tokenizer import TokenLimit
 
-# Far beyond the context, since callers count tokens to learn whether a text fits.
-MAX_TOKENS = 1 << 20
+_AS_INPUT = {"prompt": "input", "messages": "input"}
 
 
 class TokenizeBody(TemplateFields):
@@ -29,6 +40,19 @@ class TokenizeBody(TemplateFields):
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: Items[int]
+
+
+class EncodeBody(Body):
+    model: str | None = None
+    input: Annotated[str | Items[str], described("a string or a list of strings")]
+    do_preprocess: bool = False
+    add_bos: bool = True
+
+
+class PerplexityBody(CallFields):
+    input: Annotated[str | Items[int], described("a string or a list of token ids")]
+
+    unsupported: ClassVar[Unsupported] = {"stream": (False,)}
 
 
 def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
@@ -48,6 +72,25 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
         lanes = intake.lanes_of(request)
         return await lanes.run(size_bytes, lambda: _detokenize(body, context.model))
 
+    @router.post("/v1/encode", openapi_extra=documented(EncodeBody))
+    async def encode(request: Request) -> Response:
+        """The tokens of one text or several. `do_preprocess` makes each a user's message."""
+        body, size_bytes = await intake.read(request, EncodeBody)
+        lanes = intake.lanes_of(request)
+        return await lanes.run(size_bytes, lambda: _encode(body, context.model))
+
+    @router.post("/get_ppl", openapi_extra=documented(PerplexityBody))
+    async def get_ppl(request: Request) -> Response:
+        """The mean cross-entropy of a text, in nats. Its exponential is the perplexity."""
+        model = context.model
+        model.info.require("generator")
+        body, size_bytes = await intake.read(request, PerplexityBody)
+        job = await intake.lanes_of(request).run(size_bytes, lambda: _scoring_job(body, model))
+        batch = batch_of(request, model, [job])
+        (result,) = await while_connected(request.receive, batch.complete())
+        note(request.scope, prompt_tokens=len(result.prompt_token_ids))
+        return json_response({"ppl": _cross_entropy(result)})
+
     return router
 
 
@@ -55,9 +98,11 @@ def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
     check_model(body.model, model)
     if body.prompt is not None and body.messages is None:
         special = body.add_special_tokens is not False
-        tokens = model.encode_prompt(body.prompt, add_special_tokens=special, max_tokens=MAX_TOKENS)
+        tokens = model.encode_prompt(
+            body.prompt, add_special_tokens=special, max_tokens=MAX_TOKENIZED
+        )
     elif body.messages is not None and body.prompt is None:
-        tokens = body.encode_messages(body.messages, model, max_tokens=MAX_TOKENS)
+        tokens = body.encode_messages(body.messages, model, max_tokens=MAX_TOKENIZED)
     else:
         raise InvalidRequest("give exactly one of prompt and messages", param="prompt")
     pieces = model.tokenizer.vocabulary.pieces
@@ -76,7 +121,66 @@ def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
 
 def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
     check_model(body.model, model)
-    if len(body.tokens) > MAX_TOKENS:
-        message = f"tokens may hold at most {MAX_TOKENS} ids, got {len(body.tokens)}"
+    if len(body.tokens) > MAX_TOKENIZED:
+        message = f"tokens may hold at most {MAX_TOKENIZED} ids, got {len(body.tokens)}"
         raise InvalidRequest(message, param="tokens")
     return json_response({"prompt": model.tokenizer.decode(body.tokens)})
+
+
+def _encode(body: EncodeBody, model: ServedModel) -> Response:
+    check_model(body.model, model)
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    if len(texts) > MAX_PROMPTS:
+        message = f"input may list at most {MAX_PROMPTS} texts, got {len(texts)}"
+        raise InvalidRequest(message, param="input")
+    encoded, total = [], 0
+    for text in texts:
+        encoded.append(_encode_one(text, body, model))
+        total += len(encoded[-1])
+        TokenLimit(MAX_TOKENIZED, "tokenizing limit").check(total, param="input")
+    if isinstance(body.input, str):
+        return json_response({"input_ids": encoded[0], "length": total})
+    return json_response({"input_ids": encoded, "length": list(map(len, encoded))})
+
+
+def _encode_one(text: str, body: EncodeBody, model: ServedModel) -> list[int]:
+    try:
+        if body.do_preprocess:
+            model.info.require("generator")
+            conversation = Conversation(messages=[{"role": "user", "content": text}])
+            tokens = model.encode_chat(conversation, max_tokens=MAX_TOKENIZED)
+        else:
+            tokens = model.encode_prompt(text, max_tokens=MAX_TOKENIZED)
+    except InvalidRequest as error:
+        raise respelled(error, _AS_INPUT) from None
+    tokenizer = model.tokenizer
+    if body.add_bos or "bos_token" not in tokenizer.named_tokens:
+        return tokens
+    bos = tokenizer.encode(tokenizer.named_tokens["bos_token"], add_special_tokens=False)
+    return tokens[1:] if tokens[:1] == bos else tokens
+
+
+def _scoring_job(body: PerplexityBody, model: ServedModel) -> Job:
+    check_model(body.model, model)
+    try:
+        tokens = model.encode_prompt(body.input)
+    except InvalidRequest as error:
+        raise respelled(error, _AS_INPUT) from None
+    if len(tokens) < 2:
+        message = f"input needs 2 tokens or more, as nothing predicts the first; got {len(tokens)}"
+        raise InvalidRequest(message, param="input")
+    return model.prepare(
+        tokens,
+        SamplingParams(max_tokens=0, prompt_logprobs=0),
+        request_id=f"ppl-{uuid.uuid4().hex}",
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+    )
+
+
+def _cross_entropy(result: RequestOutput) -> float:
+    if result.prompt_logprobs is None:
+        raise unavailable("the request was aborted before its text had been scored")
+    scored = zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
+    logprobs = [scores[token].logprob for token, scores in scored if scores is not None]
+    return -math.fsum(logprobs) / len(logprobs)
