@@ -46,7 +46,11 @@ CALLER_ROUTES = {
     "GET /v1/models/{id}",
     "GET /version",
     "POST /detokenize",
+    "POST /generate",
+    "POST /get_ppl",
     "POST /tokenize",
+    "POST /v1/chat/interactive",
+    "POST /v1/encode",
 }
 
 

@@ -63,10 +63,17 @@ BAD_IN_BOTH = {
     "guided_json": [{}],
     "guided_regex": ["a+"],
     "priority": [2**63, -(2**63) - 1, 1.5, "1", True],
-    "allowed_token_ids": [[5]],
+    "allowed_token_ids": [[], [VOCAB_SIZE], [-3]],
     "bad_words": [["cat"]],
     "use_beam_search": [True],
-    "truncate_prompt_tokens": [4],
+    "truncate_prompt_tokens": [0, -2, 10**6, 10**400],
+    "truncation_side": ["middle"],
+    "min_new_tokens": [-1, 3],
+    "repetition_ngram_size": [-1, 1025],
+    "repetition_ngram_threshold": [-1, 1025],
+    "request_id": [5, "r" * 129, "\ud83e"],
+    "session_id": [2**63, 1.5, True],
+    "return_routed_experts": [True],
 }
 BAD = {
     CHAT: BAD_IN_BOTH
@@ -123,12 +130,12 @@ def test_min_tokens_when_every_token_stops(server, stream):
     assert whole(server.reply(COMPLETIONS, **ask)) == [("", "stop")]
 
 
-def test_spaces_between_special_tokens_are_refused_where_they_would_show(server):
+def test_spaces_between_special_tokens_leave_the_text_as_it_was_written(server):
     field = "spaces_between_special_tokens"
     ask = GOOD[COMPLETIONS] | {"logit_bias": {"1": 100}, "skip_special_tokens": False}
 
-    refusal(server.post(COMPLETIONS, **ask | {field: True}), 400, field)
     shown = server.reply(COMPLETIONS, **ask | {field: False})
+    assert whole(server.reply(COMPLETIONS, **ask | {field: True})) == whole(shown)
     skipped = server.reply(COMPLETIONS, **ask | {field: True, "skip_special_tokens": True})
     assert whole(shown) + whole(skipped) == [("<|im_start|>" * 2, "length"), ("", "length")]
 

@@ -39,12 +39,15 @@ MANIFEST = {
     ("POST", "/_control/kv_cache/truncate_tokens", "cache"),
     ("POST", "/_resource_governor/truncate", "cache"),
     ("POST", "/detokenize", "tokens"),
+    ("POST", "/generate", "generate"),
+    ("POST", "/get_ppl", "tokens"),
     ("POST", "/kv_cache/evict", "cache"),
     ("POST", "/kv_cache_events", "cache"),
     ("POST", "/reset_prefix_cache", "cache"),
     ("POST", "/tokenize", "tokens"),
     ("POST", "/v1/chat/completions", "chat"),
     ("POST", "/v1/completions", "completions"),
+    ("POST", "/v1/encode", "tokens"),
 }
 
 

@@ -6,7 +6,8 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
-from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, well_formed
+from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS
+from saltern.contracts.unicode import well_formed
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Items, Unsupported, described, documented
 from saltern.frontends.http.choices import answer_with_choices
@@ -123,9 +124,10 @@ class _Completions:
             return writer.legacy(part.tokens, part.logprobs or (), offsets)
         prompt = part.result.prompt_token_ids
         pieces = [writer.vocabulary.pieces[token] for token in prompt]
+        scores = part.result.prompt_logprobs or [None] * len(prompt)  # if it was aborted first
         return writer.legacy(
             [*prompt, *part.tokens],
-            [*(part.result.prompt_logprobs or ()), *(part.logprobs or ())],
+            [*scores, *(part.logprobs or ())],
             _offsets_in(echo, pieces) + offsets,
         )
 
