@@ -120,3 +120,12 @@ def test_a_queued_stream_has_its_headers_and_keep_alives(server):
         assert [next(lines) for _ in range(3)] == [": keep-alive"] * 3
     assert list(lines)[-1] == "data: [DONE]"
     assert list(stream)[-1].choices[0].finish_reason == "length"
+
+
+def test_lmdeploys_client_is_kept_alive_by_empty_lines(server):
+    ask = {"prompt": "Hi", "max_tokens": 1, "stream": True, "kwargs": {}}
+    with occupied(server):
+        request = server.http.build_request("POST", COMPLETIONS, json=ask)
+        lines = server.http.send(request, stream=True).iter_lines()
+        assert [next(lines) for _ in range(2)] == ["", ""]
+    assert [line[:6] for line in lines if line] == ["data: "] * 2
