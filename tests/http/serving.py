@@ -20,6 +20,8 @@ from saltern.frontends.served import ServedModel
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"Content-Type": "application/json"}
 NAME = "acme/small"
@@ -28,16 +30,16 @@ SLOTS = 8
 ODD_TENANT = 'b" status=500\n{x}\\'
 
 # A new route is held to be an operator's until it is listed here. One that gives the engine a
-# prompt goes in the first list, with its client's call, and so is tested with salts and tenants.
+# prompt goes in the first list, with the fields for one, and so is tested with salts and tenants.
 GENERATING_ROUTES = {
-    f"POST {CHAT}": lambda client, text, **settings: client.chat.completions.create(
-        messages=[{"role": "system", "content": text}], **settings
-    ),
-    f"POST {COMPLETIONS}": lambda client, text, **settings: client.completions.create(
-        prompt=text, **settings
-    ),
+    f"POST {CHAT}": lambda text: {"messages": [{"role": "system", "content": text}]},
+    f"POST {COMPLETIONS}": lambda text: {"prompt": text},
+    f"POST {MESSAGES}": lambda text: {"messages": [{"role": "system", "content": text}]},
+    f"POST {RESPONSES}": lambda text: {"input": [{"role": "system", "content": text}]},
+    "POST /generate": lambda text: {"prompt": text},
 }
 CALLER_ROUTES = {
+    "GET /anthropic/v1/models",
     "GET /health_generate",
     "GET /load",
     "GET /metrics",
@@ -46,11 +48,18 @@ CALLER_ROUTES = {
     "GET /v1/models/{id}",
     "GET /version",
     "POST /detokenize",
-    "POST /generate",
     "POST /get_ppl",
+    "POST /pooling",
+    "POST /rerank",
+    "POST /score",
     "POST /tokenize",
     "POST /v1/chat/interactive",
+    "POST /v1/embeddings",
     "POST /v1/encode",
+    "POST /v1/rerank",
+    "POST /v1/score",
+    "POST /v2/rerank",
+    "POST /v1/messages/count_tokens",
 }
 
 
@@ -181,6 +190,11 @@ def refusal(response: httpx.Response, status: int = 400, param: str | None = Non
     assert response.status_code == status, response.text
     body = strict_json(response.content)
     error = body["error"]
+    if MESSAGES in response.url.path or "/anthropic/" in response.url.path:
+        assert body == {"type": "error", "error": error}
+        assert error.keys() == {"type", "message"}
+        assert (param or "") in error["message"]
+        return error["message"]
     assert error.keys() == {"message", "type", "param", "code"}
     assert body == {"error": error, "object": "error", **error}
     assert (error["code"], error["param"]) == (status, param), error

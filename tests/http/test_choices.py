@@ -93,6 +93,7 @@ def test_usage_counts_the_prompt_once(server):
         "total_tokens": 110,
         "prompt_tokens_details": {"cached_tokens": 0},
         "completion_tokens_details": {
+            "reasoning_tokens": 0,
             "accepted_prediction_tokens": 0,
             "rejected_prediction_tokens": 0,
         },

@@ -24,6 +24,7 @@ from tests.http.serving import (
 )
 
 MANIFEST = {
+    ("GET", "/anthropic/v1/models", "anthropic"),
     ("GET", "/health", "status"),
     ("GET", "/health_generate", "status"),
     ("GET", "/kv_cache/usage", "cache"),
@@ -48,6 +49,9 @@ MANIFEST = {
     ("POST", "/v1/chat/completions", "chat"),
     ("POST", "/v1/completions", "completions"),
     ("POST", "/v1/encode", "tokens"),
+    ("POST", "/v1/messages", "anthropic"),
+    ("POST", "/v1/messages/count_tokens", "anthropic"),
+    ("POST", "/v1/responses", "responses"),
 }
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import re
 import threading
 from contextlib import ExitStack
 
@@ -18,6 +19,7 @@ from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http import ServerContext, create_app
 from saltern.frontends.http.pacing import Lanes, Workers
 from tests.http.serving import (
+    CHAT,
     COMPLETIONS,
     GENERATING_ROUTES,
     NAME,
@@ -28,8 +30,7 @@ from tests.http.serving import (
     wait_until,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls completions
-
+CACHED_TOKENS = re.compile(r'"(?:cached_tokens|cache_read_input_tokens)":(\d+)')
 NUMBERS = itertools.count()
 every_route = pytest.mark.parametrize("route", GENERATING_ROUTES)
 
@@ -45,12 +46,14 @@ def prober(server, route="POST /v1/completions", **common):
     text = f"tenant test {next(NUMBERS)}" + " salt" * 96
 
     def was_cached(key, salt=None, headers=None, **fields):
-        client = server.openai.with_options(api_key=key)
-        body = {"cache_salt": salt, **fields}
-        settings = {"model": NAME, "max_tokens": 1, "extra_body": body, "extra_headers": headers}
-        reply = GENERATING_ROUTES[route](client, text, **settings, **common)
-        usage = list(reply)[-1].usage if common.get("stream") else reply.usage
-        return usage.prompt_tokens_details.cached_tokens > 0
+        body = {**GENERATING_ROUTES[route](text), "model": NAME, "max_tokens": 1, **common}
+        response = server.http.request(
+            *route.split(),
+            json={**body, "cache_salt": salt, **fields},
+            headers={"Authorization": f"Bearer {key}", **(headers or {})},
+        )
+        assert response.status_code == 200, response.text
+        return int(CACHED_TOKENS.findall(response.text)[-1]) > 0
 
     return was_cached
 
@@ -59,8 +62,10 @@ def get(server, path, key):
     return server.http.get(path, headers={"x-api-key": key})
 
 
-@every_route
-@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize(
+    ("route", "n"),
+    [*((route, 1) for route in GENERATING_ROUTES), (f"POST {CHAT}", 2), (f"POST {COMPLETIONS}", 2)],
+)
 @pytest.mark.parametrize("key", ["user", "key-a"])
 def test_only_the_same_salt_shares_the_cache(server, route, n, key):
     was_cached = prober(server, route, n=n)
@@ -105,7 +110,7 @@ def test_every_character_of_a_salt_counts(server, route):
     "salt", ["", "s" * 1025, "s\ud83e", 7, True, ["a"], {}], ids=lambda salt: ascii(salt)[:9]
 )
 def test_a_bad_salt_is_refused(server, route, salt):
-    body = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], "cache_salt": salt}
+    body = {**GENERATING_ROUTES[route]("Hi"), "max_tokens": 1, "cache_salt": salt}
     response = server.http.request(
         *route.split(), content=json.dumps(body), headers={"x-api-key": "key-a"}
     )

@@ -11,12 +11,16 @@ from saltern.frontends.http.pacing import Paced
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.routes.anthropic import anthropic_router
 from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
 from saltern.frontends.http.routes.generate import generate_router
 from saltern.frontends.http.routes.management import management_router
 from saltern.frontends.http.routes.models import models_router
+from saltern.frontends.http.routes.pooling import pooling_router
+from saltern.frontends.http.routes.responses import responses_router
+from saltern.frontends.http.routes.scoring import scoring_router
 from saltern.frontends.http.routes.status import installed_version, status_router
 from saltern.frontends.http.routes.tokens import tokens_router
 
@@ -62,7 +66,11 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
     return [
         chat_router(context, intake),
         completions_router(context, intake),
+        responses_router(context, intake),
+        anthropic_router(context, intake),
         generate_router(context, intake),
+        pooling_router(context, intake),
+        scoring_router(context, intake),
         models_router(context),
         tokens_router(context, intake),
         status_router(context),

@@ -17,7 +17,18 @@ from saltern.frontends.http.errors import quote
 from saltern.frontends.http.json_text import parse_object
 
 # Callers log errors, so no error repeats what these held.
-_PRIVATE = ("cache_salt", "chat_template_kwargs", "messages", "messages_to_retain", "prompt")
+_PRIVATE = (
+    "cache_salt",
+    "chat_template_kwargs",
+    *("data_1", "data_2", "documents", "items", "queries", "query", "text_1", "text_2"),
+    "input",
+    "input_ids",
+    "instructions",
+    "messages",
+    "messages_to_retain",
+    "prompt",
+    "system",
+)
 _KINDS = {str: "a string", list: "a list", int: "a number", float: "a number"}
 
 Item = TypeVar("Item")

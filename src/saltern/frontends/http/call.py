@@ -22,6 +22,7 @@ class CallFields(Body):
     stream: bool = False
     cache_salt: Annotated[str | None, Field(repr=False)] = None
     priority: int = 0
+    request_id: Annotated[str, Field(min_length=1, max_length=128)] | None = None
     session_id: Annotated[_Handle | str, described("a 64-bit integer or a string")] = -1
 
     @property

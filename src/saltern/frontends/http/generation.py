@@ -4,14 +4,13 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
 from saltern.frontends.batch import Batch
-from saltern.frontends.http.access import caller_of
 from saltern.frontends.http.call import CallFields, check_model
 from saltern.frontends.http.connection import (
     Events,
@@ -26,6 +25,7 @@ from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import when_answered
+from saltern.frontends.http.ticket import Ticket
 from saltern.frontends.http.usage import Usage
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
 from saltern.frontends.served import Job, ServedModel
@@ -89,26 +89,28 @@ async def answer(
 ) -> Response:
     """`prepare` tokenizes and checks everything before work starts."""
     model, lanes = context.model, intake.lanes_of(request)
+    model.info.require("generator")
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
-    reply_id = id_prefix + uuid.uuid4().hex
-    stamp = Stamp(reply_id, int(time.time()), model.name, model.info.fingerprint)
+    ticket = Ticket(request, model, body.session)
+    reply_id = id_prefix + (body.request_id or uuid.uuid4().hex)
+    stamp = Stamp(reply_id, int(time.time()), model.name, ticket.fingerprint)
     dialect = await lanes.run(size_bytes, partial(prepare, body, model, stamp))
-    batch, usage = batch_of(request, model, dialect.jobs), Usage()
+    batch, usage = batch_of(ticket, model, dialect.jobs), Usage()
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
-        stream = _Stream(batch, dialect, usage, lanes)
+        stream = _Stream(batch, ticket, dialect, usage, lanes)
         return EventStream(stream.events(context.keep_alive_s), dialect.framing)
     results = await while_connected(request.receive, batch.complete())
+    ticket.release()
     size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
     return await lanes.run(size_bytes, partial(_whole_reply, dialect, usage, results))
 
 
-def batch_of(request: Request, model: ServedModel, jobs: Sequence[Job]) -> Batch:
+def batch_of(ticket: Ticket, model: ServedModel, jobs: Sequence[Job]) -> Batch:
     """Every route's way to the engine. The tenant is set here, so no dialect has a say in it."""
-    tenant = caller_of(request).tenant
-    return Batch(model, [replace(job, request=replace(job.request, tenant=tenant)) for job in jobs])
+    return Batch(model, [ticket.applied_to(job) for job in jobs])
 
 
 def _reply_bytes(job: Job, result: RequestOutput) -> int:
@@ -145,6 +147,7 @@ def _whole_reply(dialect: Dialect, usage: Usage, results: list[RequestOutput]) -
 @dataclass(frozen=True, slots=True)
 class _Stream:
     batch: Batch
+    ticket: Ticket
     dialect: Dialect
     usage: Usage
     lanes: Lanes
@@ -155,6 +158,7 @@ class _Stream:
         async with aclosing(interleave(sources, keep_alive_s=keep_alive_s, ping=ping)) as merged:
             async for data in merged:
                 yield data
+        self.ticket.release()
         yield self.dialect.closing(self.usage)
 
     async def _of_job(self, prompt_number: int, job: Job) -> Events:

@@ -22,6 +22,7 @@ from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
+from saltern.frontends.http.ticket import Ticket
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
@@ -86,7 +87,7 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
         model.info.require("generator")
         body, size_bytes = await intake.read(request, PerplexityBody)
         job = await intake.lanes_of(request).run(size_bytes, lambda: _scoring_job(body, model))
-        batch = batch_of(request, model, [job])
+        batch = batch_of(Ticket(request, model, body.session), model, [job])
         (result,) = await while_connected(request.receive, batch.complete())
         note(request.scope, prompt_tokens=len(result.prompt_token_ids))
         return json_response({"ppl": _cross_entropy(result)})

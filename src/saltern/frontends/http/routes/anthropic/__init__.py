@@ -1,0 +1,44 @@
+"""Anthropic's Messages API."""
+
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from saltern.frontends.http.access import require_service
+from saltern.frontends.http.body import documented
+from saltern.frontends.http.call import check_model
+from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.generation import answer
+from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.replies import json_response
+from saltern.frontends.http.router import group_router
+from saltern.frontends.http.routes.anthropic.body import CountBody, MessagesBody
+from saltern.frontends.http.routes.anthropic.reply import MessageReply
+from saltern.frontends.http.routes.models import anthropic_page
+
+
+def anthropic_router(context: ServerContext, intake: Intake) -> APIRouter:
+    router = group_router("anthropic", require_service(context))
+    models = anthropic_page(context.model, int(time.time()))
+
+    @router.post("/v1/messages", openapi_extra=documented(MessagesBody))
+    async def create_message(request: Request) -> Response:
+        """Continue a conversation."""
+        return await answer(request, MessagesBody, MessageReply, context, intake, id_prefix="msg_")
+
+    @router.post("/v1/messages/count_tokens", openapi_extra=documented(CountBody))
+    async def count_message_tokens(request: Request) -> Response:
+        """The length of the prompt that /v1/messages makes of the same body."""
+        model = context.model
+        model.info.require("generator")
+        body, size_bytes = await intake.read(request, CountBody)
+        check_model(body.model, model)
+        count = await intake.lanes_of(request).run(size_bytes, lambda: body.count(model))
+        return json_response({"input_tokens": count})
+
+    @router.get("/anthropic/v1/models")
+    async def list_anthropic_models() -> Response:
+        """The served model, as a page of one."""
+        return json_response(models)
+
+    return router
