@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -106,6 +107,12 @@ class Runner(Protocol):
     def write_block(self, block: int, data: bytearray) -> None:
         """Put back what `read_block` gave. Any thread may, if no step uses that block."""
 
+    def release(self, *, thorough: bool) -> None:
+        """Give back the memory, and lose every block. `thorough` empties the system's cache too."""
+
+    def restore(self) -> None:
+        """Bring the weights back now, rather than during the next step."""
+
     def close(self) -> None: ...
 
 
@@ -127,5 +134,8 @@ class Backend(Protocol):
     def scratch_bytes(self, capacity: Capacity) -> int:
         """The most memory that a step needs besides the weights and the KV cache."""
 
-    def load(self, capacity: Capacity, progress: Progress) -> Runner:
-        """A KV block takes memory only once it has been written."""
+    def load(self, capacity: Capacity, progress: Progress, folder: Path | None = None) -> Runner:
+        """A KV block takes memory only once it has been written.
+
+        Whatever is made from the weights is kept in `folder`, or else in the shared cache.
+        """

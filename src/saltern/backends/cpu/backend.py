@@ -1,6 +1,7 @@
 """The native CPU `Backend`."""
 
 import ctypes
+from pathlib import Path
 
 from saltern.backends.cpu.library import ThreadPool, choose_tier, load_kernels
 from saltern.backends.cpu.plan import Plan
@@ -43,8 +44,8 @@ class CpuBackend:
         workspace_bytes: int = self._kernels.saltern_workspace_bytes(ctypes.byref(shape))
         return workspace_bytes + self._plan.buffers(capacity).size_bytes
 
-    def load(self, capacity: Capacity, progress: Progress) -> CpuRunner:
+    def load(self, capacity: Capacity, progress: Progress, folder: Path | None = None) -> CpuRunner:
         pool = ThreadPool(self._kernels, self._threads)
-        weights = map_weights(self._plan.weights, pool, progress)
+        weights = map_weights(self._plan.weights, pool, progress, folder)
         weights.pages.touch()
         return CpuRunner(self._plan, capacity, pool, weights)

@@ -17,12 +17,17 @@ class Pages:
         if hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # only a hint, which not every kernel takes
                 mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._mapping = mapping
         self.bytes = np.frombuffer(mapping, np.uint8)
         self.address: int = self.bytes.ctypes.data
 
     def touch(self) -> None:
         """Fault every page in now, rather than during the first request."""
         self.bytes[:: mmap.PAGESIZE].max()
+
+    def release(self) -> None:
+        """Give the memory back, and keep the address. All but a file's pages then read as zeros."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def zeroed_pages(size_bytes: int) -> Pages:

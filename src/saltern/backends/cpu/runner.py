@@ -42,6 +42,8 @@ class CpuRunner:
         )
         # All that the runtime points into. Empty once closed.
         self._borrowed: list[object] = [plan, weights, buffers, workspace, kv, calls]
+        self._weights: MappedWeights | None = weights
+        self._scratch = [buffers, kv]  # not the workspace, in which the runtime itself lies
 
     def forward(self, slices: Sequence[Slice]) -> None:
         self._check_open()
@@ -99,10 +101,20 @@ class CpuRunner:
         if (kv := self._kv) is not None:
             np.copyto(kv[block], np.frombuffer(data, np.uint8))
 
+    def release(self, *, thorough: bool) -> None:
+        for pages in self._scratch:
+            pages.release()
+        if (weights := self._weights) is not None:
+            weights.release(thorough=thorough)
+
+    def restore(self) -> None:
+        if (weights := self._weights) is not None:
+            weights.pages.touch()
+
     def close(self) -> None:
         self._pool.close()
         self._borrowed.clear()
-        self._kv = None
+        self._kv, self._weights, self._scratch = None, None, []
 
     def _check_open(self) -> None:
         if not self._borrowed:

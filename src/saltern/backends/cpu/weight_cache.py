@@ -30,6 +30,13 @@ _TRAILER = struct.Struct("<8sI32s32s")
 class MappedWeights:
     pages: Pages
     digest: bytes  # of the packed bytes, so equal on every machine that has the same weights
+    path: Path
+
+    def release(self, *, thorough: bool) -> None:
+        self.pages.release()
+        if thorough:  # the system keeps the pages that another engine has mapped
+            with contextlib.suppress(OSError), self.path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def cache_folder() -> Path:
@@ -38,11 +45,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "saltern"
 
 
-def map_weights(weights: Sequence[Weight], pool: ThreadPool, progress: Progress) -> MappedWeights:
-    """Map the packed weights, packing them first if the cache lacks them."""
+def map_weights(
+    weights: Sequence[Weight], pool: ThreadPool, progress: Progress, folder: Path | None = None
+) -> MappedWeights:
+    """Map the packed weights, packing them first if the cache, or else `folder`, lacks them."""
     size_bytes = sum(weight.size_bytes(pool.kernels) for weight in weights)
     files = sorted({tensor.path for weight in weights for tensor in weight.stack.tensors})
-    path = cache_folder() / f"{_layout_digest(weights, files).hex()[:32]}.pack"
+    path = (folder or cache_folder()) / f"{_layout_digest(weights, files).hex()[:32]}.pack"
     stamp = _stamp(files)
     try:
         if mapped := _open(path, size_bytes, stamp):
@@ -55,7 +64,7 @@ def map_weights(weights: Sequence[Weight], pool: ThreadPool, progress: Progress)
     except OSError as error:
         raise SalternError(
             f"Cannot keep {size_bytes >> 20} MiB of packed weights in {path.parent}: {error}. "
-            "Set SALTERN_CACHE to a writable folder with enough room."
+            f"Set {'TMPDIR' if folder else 'SALTERN_CACHE'} to a writable folder with enough room."
         ) from error
     assert mapped is not None
     return mapped
@@ -93,7 +102,7 @@ def _open(path: Path, size_bytes: int, stamp: bytes) -> MappedWeights | None:
         *identity, digest = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, size_bytes))
         if identity == [_MAGIC, FORMAT_VERSION, _seal(stamp, digest)]:
             mapping = mmap.mmap(file.fileno(), size_bytes, prot=mmap.PROT_READ)
-            return MappedWeights(Pages(mapping), digest)
+            return MappedWeights(Pages(mapping), digest, path)
     return None
 
 
