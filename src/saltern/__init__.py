@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "CompletionOutput": "saltern.frontends.outputs",
     "Delta": "saltern.contracts.request",
+    "EncodeLimits": "saltern.contracts.encoding",
     "EngineClient": "saltern.contracts.client",
     "EngineError": "saltern.contracts.errors",
     "Health": "saltern.contracts.client",
@@ -33,6 +34,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "Delta",
+    "EncodeLimits",
     "EngineClient",
     "EngineError",
     "Health",
@@ -57,6 +59,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from saltern.contracts.client import EngineClient, Health, Load
+    from saltern.contracts.encoding import EncodeLimits
     from saltern.contracts.errors import (
         EngineError,
         InvalidOption,

@@ -44,10 +44,16 @@ class EncodeRequest:
 
     id: str
     tokens: bytes = field(repr=False)  # native int32
-    types: bytes = field(repr=False)  # a byte for each token: which text of a pair it is from
     lengths: tuple[int, ...] = field(repr=False)
+    types: bytes = field(default=b"", repr=False)  # of pairs: a byte for each token
+    dimensions: int | None = None  # cut each embedding to this length
+    # The closing step: an embedding's L2 normalization, or the activation of a score.
+    # None does as the model says, but normalizes what `dimensions` has cut.
+    activation: bool | None = None
     tenant: Tenant | None = None
     priority: int = 0
+    session_id: int | None = None
+    fingerprint: str | None = None
     admitted: bool = False
     resume: int | None = None  # the inputs that a lost engine had answered
     suspect: bool = False  # compute it alone, until it has sent a row
@@ -68,7 +74,7 @@ class Encoded(Struct, frozen=True, array_like=True, tag=True):
     """The rows of a request's next inputs, in order."""
 
     count: int
-    values: bytes  # native float32: [count, EngineInfo.output_size]
+    values: bytes  # native float32: [count, dimensions or EngineInfo.output_size]
     finish_reason: Literal["stop", "abort"] | None = None  # set on its last part
 
 

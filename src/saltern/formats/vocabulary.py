@@ -11,6 +11,7 @@ from saltern.contracts.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = frozenset({"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"})
+_CLINGING = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")  # no space goes before them
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +36,14 @@ def build_vocabulary(
     read_added: Callable[[str], bytes]
     if kinds == ["ByteLevel"]:
         read, read_added = _byte_level_reader(), str.encode
+    elif kinds == ["WordPiece"]:
+        read = read_added = partial(_wordpiece_bytes, steps[0]["prefix"], steps[0]["cleanup"])
     elif set(kinds) <= _SENTENCEPIECE_STEPS and (space := _space_symbol(steps)):
         read = read_added = partial(_sentencepiece_bytes, space, "ByteFallback" in kinds)
     else:
         raise ModelError(
             f"tokenizer.json has a decoder that is not supported ({', '.join(kinds) or 'none'}). "
-            "Supported: byte-level BPE, and SentencePiece with or without byte fallback."
+            "Supported: byte-level BPE, WordPiece, and SentencePiece with or without byte fallback."
         )
     pieces = [b""] * size
     for source, reader in ((added, read_added), (tokens, read)):
@@ -102,7 +105,16 @@ def _sentencepiece_bytes(space: str, byte_fallback: bool, text: str) -> bytes:
     return text.replace(space, " ").encode()
 
 
+def _wordpiece_bytes(prefix: str, cleanup: bool, text: str) -> bytes:
+    """A token begins a word, unless its prefix says that it continues one."""
+    if text.startswith(prefix):
+        return text.removeprefix(prefix).encode()
+    return text.encode() if cleanup and text.startswith(_CLINGING) else b" " + text.encode()
+
+
 def _strips_first_space(step: Mapping[str, Any]) -> bool:
+    if step["type"] == "WordPiece":
+        return True
     if step["type"] == "Metaspace":
         return bool(step["prepend_scheme"] != "never")
     return bool(step["type"] == "Strip" and step["start"])

@@ -1,9 +1,11 @@
 """Asks an engine for one token, to learn whether it really works."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from saltern.contracts.client import EngineClient, Health
+from saltern.contracts.encoding import EncoderClient, EncodeRequest
 from saltern.contracts.errors import EngineError
 from saltern.contracts.limits import MIN_PRIORITY
 from saltern.contracts.monitor import EngineMonitor
@@ -14,10 +16,12 @@ _LOOK_EVERY_S = 1
 _GIVE_UP_S = 30
 
 
-async def probe(engine: EngineClient, monitor: EngineMonitor) -> Health:
+async def probe(
+    engine: EngineClient, monitor: EngineMonitor, encoder: EncoderClient | None = None
+) -> Health:
     """Every slot may be taken for minutes, so the steps of other requests count as proof too."""
     steps = _steps(monitor)
-    async with running([_one_token(engine)]) as (token,):
+    async with running([_finish(_one_token(engine, encoder))]) as (token,):
         for _ in range(_GIVE_UP_S // _LOOK_EVERY_S):
             await asyncio.wait([token], timeout=_LOOK_EVERY_S)
             if token.done():
@@ -29,7 +33,13 @@ async def probe(engine: EngineClient, monitor: EngineMonitor) -> Health:
     return Health(False, f"The engine has computed nothing for {_GIVE_UP_S} s.")
 
 
-async def _one_token(engine: EngineClient) -> Health:
+def _one_token(engine: EngineClient, encoder: EncoderClient | None) -> AsyncGenerator[object, None]:
+    if encoder is not None:
+        return encoder.encode(
+            EncodeRequest(
+                id="health", tokens=bytes(4), lengths=(1,), priority=MIN_PRIORITY, admitted=True
+            )
+        )
     request = Request(
         id="health",
         prompt=(0,),
@@ -37,9 +47,13 @@ async def _one_token(engine: EngineClient) -> Health:
         priority=MIN_PRIORITY,
         admitted=True,
     )
+    return engine.generate(request)
+
+
+async def _finish(answer: AsyncGenerator[object, None]) -> Health:
     try:
-        async with aclosing(engine.generate(request)) as deltas:
-            async for _ in deltas:
+        async with aclosing(answer):
+            async for _ in answer:
                 pass
     except EngineError as error:
         return Health(False, str(error))

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from saltern.contracts.client import EngineClient, EngineInfo, Health
+from saltern.contracts.client import EngineClient, EngineInfo, Health, wrong_kind
 from saltern.contracts.control import EngineControl
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
@@ -14,6 +14,7 @@ from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.frontends.collector import Collector
+from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
 from saltern.text.chat import ChatTemplate
@@ -45,6 +46,12 @@ class ServedModel:
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     defaults: SamplingParams
+    encoder: ServedEncoder | None = None  # unless the model is a generator
+
+    def require_encoder(self) -> ServedEncoder:
+        if self.encoder is None:
+            raise wrong_kind(self.info.kind, "embedder", "cross_encoder")
+        return self.encoder
 
     def encode_prompt(
         self,
@@ -191,7 +198,9 @@ class ServedModel:
     async def health(self, *, generate: bool = False) -> Health:
         """Never waits for the engine, unless `generate` asks it to prove itself with a token."""
         health = await self.engine.health()
-        return await probe(self.engine, self.monitor) if generate and health.ok else health
+        if not (generate and health.ok):
+            return health
+        return await probe(self.engine, self.monitor, self.encoder and self.encoder.client)
 
     def _limit(self, max_tokens: int | None) -> TokenLimit:
         if max_tokens is None:

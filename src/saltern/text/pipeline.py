@@ -1,6 +1,6 @@
 """Loads a folder's tokenizer files into the pipeline that transformers' AutoTokenizer would run.
 
-That is not always the one in tokenizer.json: for three tokenizer classes, transformers keeps the
+That is not always the one in tokenizer.json: for some tokenizer classes, transformers keeps the
 file's vocabulary and merges and puts its own steps around them.
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from saltern.contracts.errors import ModelError
 from saltern.formats.json_file import read_json, read_optional_json
@@ -22,6 +22,11 @@ _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_ENCODER_CLASSES = {
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
 QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -77,13 +82,13 @@ def _tokenizer_class(config: Mapping[str, Any], model_config: Mapping[str, Any])
         return "TokenizersBackend"
     if family == "qwen2" or (family == "qwen3" and not declared):
         return "Qwen2Tokenizer"
-    return str(declared).removesuffix("Fast")
+    return str(declared or _ENCODER_CLASSES.get(str(family))).removesuffix("Fast")
 
 
 def _apply_class(pipeline: tokenizers.Tokenizer, name: str, config: Mapping[str, Any]) -> None:
     byte_level = isinstance(pipeline.decoder, decoders.ByteLevel)
     prefix_space = config.get("add_prefix_space")
-    if name == "GPT2Tokenizer" and byte_level:
+    if name in ("GPT2Tokenizer", "RobertaTokenizer") and byte_level:
         pipeline.normalizer = None
         pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
     elif name == "Qwen2Tokenizer" and byte_level:
@@ -104,6 +109,26 @@ def _apply_class(pipeline: tokenizers.Tokenizer, name: str, config: Mapping[str,
         pipeline.normalizer = None
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         pipeline.decoder = decoders.Sequence(steps)
+    elif name == "BertTokenizer" and isinstance(pipeline.model, models.WordPiece):
+        pipeline.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            strip_accents=config.get("strip_accents"),
+            lowercase=config.get("do_lower_case", True),
+        )
+        pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        pipeline.decoder = decoders.WordPiece()
+    elif name == "XLMRobertaTokenizer" and isinstance(pipeline.model, models.Unigram):
+        scheme = "never" if prefix_space is False else "always"
+        pipeline.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+        )
+        pipeline.decoder = decoders.Metaspace(prepend_scheme=scheme)
+
+
+def lower_first(pipeline: tokenizers.Tokenizer) -> None:
+    """sentence-transformers' do_lower_case. It is a step, so special tokens keep their capitals."""
+    rest = [] if pipeline.normalizer is None else [pipeline.normalizer]
+    pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
 
 
 def _add_tokens(pipeline: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import check_token_ids, well_formed
 from saltern.formats.vocabulary import Vocabulary, build_vocabulary
 from saltern.text.gguf_pipeline import rebuild_pipeline
-from saltern.text.pipeline import load_pipeline
+from saltern.text.pipeline import load_pipeline, lower_first
 from saltern.text.quoting import Quoter
 
 _SAMPLE_CHARACTERS = 1 << 16
@@ -33,8 +33,21 @@ class TokenLimit:
         return InvalidRequest(message, param=param)
 
 
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """The special tokens around one text or a pair: runs of them and the texts take turns."""
+
+    runs: Sequence[Sequence[int]]  # one more than the texts
+    run_types: Sequence[bytes]  # the token types of each run
+    text_types: Sequence[bytes]  # the one type of each text
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.runs))
+
+
 class Tokenizer:
-    def __init__(self, source: Path, *, vocab_size: int) -> None:
+    def __init__(self, source: Path, *, vocab_size: int, lower_case: bool = False) -> None:
         """`source` is a model's folder or its GGUF file."""
         # The only switch that the library has. Its thread pool would fight the engine's.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -43,6 +56,8 @@ class Tokenizer:
         else:
             self._pipeline, named = load_pipeline(source)
             tokens = self._pipeline.get_vocab(with_added_tokens=False)
+        if lower_case:
+            lower_first(self._pipeline)
         added = self._pipeline.get_added_tokens_decoder()
         decoder = self._pipeline.decoder
         self.named_tokens: Mapping[str, str] = named  # such as "eos_token", for chat templates
@@ -63,6 +78,27 @@ class Tokenizer:
             [well_formed(text)], add_special_tokens=add_special_tokens
         )
         return list(encodings[0].ids)
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without special tokens, which a `frame` adds."""
+        encodings = self._pipeline.encode_batch_fast(
+            list(map(well_formed, texts)), add_special_tokens=False
+        )
+        return [encoding.ids for encoding in encodings]
+
+    def frame(self, *, pair: bool) -> Frame:
+        sample = self._pipeline.encode("a", "a" if pair else None)
+        runs: list[list[int]] = [[]]
+        run_types, text_types = [b""], []
+        for token, kind, text in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
+            if text is None:
+                runs[-1].append(token)
+                run_types[-1] += bytes([kind])
+            elif text == len(text_types):
+                runs.append([])
+                run_types.append(b"")
+                text_types.append(bytes([kind]))
+        return Frame(runs, run_types, text_types)
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Decode a whole text. Bytes that are not UTF-8 become U+FFFD."""
@@ -87,9 +123,8 @@ class Tokenizer:
             return self.encode(text.replace(mark, ""), add_special_tokens=add_special_tokens)
         if not add_special_tokens:
             return tokens
-        sample = self._pipeline.encode("a")
-        body = [place for place, added in enumerate(sample.special_tokens_mask) if not added]
-        return [*sample.ids[: body[0]], *tokens, *sample.ids[body[-1] + 1 :]]
+        opening, closing = self.frame(pair=False).runs
+        return [*opening, *tokens, *closing]
 
     def refuse_far_too_long(self, text: str, limit: TokenLimit, *, param: str) -> None:
         """Refuse a text that cannot be `limit` tokens or fewer, at a cost that `limit` bounds."""

@@ -64,7 +64,13 @@ class TruncateTokensBody(NamespaceFields):
 
 
 def cache_router(context: ServerContext, intake: Intake) -> APIRouter:
-    router = group_router("cache", require_operator(context))
+    check_key = require_operator(context)
+
+    async def guard(request: Request) -> None:
+        await check_key(request)
+        context.model.info.require("generator")  # an encoder has no cache
+
+    router = group_router("cache", guard)
     control = CacheControl(context.model)
     _add_reports(router, control, context)
     _add_drops(router, control, context.model, intake)
