@@ -105,9 +105,7 @@ def test_tokenizer_json_alone_is_enough_however_it_was_saved(tmp_path, encoding)
     assert Tokenizer(tmp_path, vocab_size=1000).encode("the salt") == expected
 
 
-@pytest.mark.parametrize(
-    "decoder", [None, {"type": "WordPiece", "prefix": "##", "cleanup": True}], ids=str
-)
+@pytest.mark.parametrize("decoder", [None, {"type": "BPEDecoder", "suffix": "</w>"}], ids=str)
 def test_an_unknown_decoder_is_refused(tmp_path, decoder):
     edit_json(make_sentencepiece(tmp_path, family="mistral") / "tokenizer.json", decoder=decoder)
     with pytest.raises(ModelError, match="decoder that is not supported"):
