@@ -5,24 +5,30 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from saltern.contracts.control import Answer, Command
-from saltern.contracts.errors import EngineError
+from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, Request
 
-News = list[tuple[int, Delta | EngineError]]
+News = list[tuple[int, Delta | EngineError | InvalidRequest]]
 """Each item follows the number of its stream. An error is a stream's last."""
 
 Sink = Callable[[News], None]
 """Hashable. The engine's thread calls it at most once a step. It must not block or raise."""
 
 
+def awaits_verdict(request: object) -> bool:
+    """Whether a request is accepted only once its grammar has compiled, which may take seconds."""
+    return isinstance(request, Request) and request.sampling.grammar is not None
+
+
 class EngineHost(Protocol):
     """Any thread may call it, a sink included. No call waits for a step to end."""
 
     def submit(self, request: Request, sink: Sink, stream: int) -> None:
-        """Queue a request, or raise InvalidRequest, Overloaded or EngineLost.
+        """Queue a request, or raise InvalidRequest, Overloaded, Asleep or EngineLost.
 
         `stream` is any number that this sink has not used before. To return is to accept: the
-        sink gets no ACCEPTED, and may get news before this call returns.
+        sink gets no ACCEPTED, and may get news before this call returns. But if the request
+        `awaits_verdict`, its first news is ACCEPTED or an error, unless an operator aborts it.
         """
 
     def abort(self, sink: Sink, stream: int) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -225,6 +226,9 @@ class ServerOptions(Options):
     tenants: str | None = _option(
         None, Text(), "Access", "a TOML file of tenants, their keys and limits; SIGHUP reloads it"
     )
+    allow_terminate: bool = _option(
+        False, Switch(), "Access", "let an operator stop the server with /terminate"
+    )
     client_timeout: float = _option(
         30.0, Seconds(), "Deadlines", "how long a client may stall, in sending or in reading"
     )
@@ -259,6 +263,18 @@ class ModelOptions(Options):
     )
     chat_template: str | None = _option(
         None, Text(), "Model", "a Jinja file, or its text (default: the model's own)"
+    )
+    tool_call_parser: str | None = _option(
+        None,
+        OneOf(tuple(TOOL_CALL_PARSERS)),
+        "Model",
+        "the format of the model's tool calls (default: found from the template)",
+    )
+    reasoning_parser: str | None = _option(
+        None,
+        OneOf(tuple(REASONING_PARSERS)),
+        "Model",
+        "the format of the model's reasoning (default: found from the template)",
     )
     generation_config: str = _option(
         "auto",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 
+from saltern.backends.runner import Runner
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.disk.store import Store
 from saltern.engine.disk.tier import DiskTier, share_of
@@ -123,6 +124,19 @@ class BlockPool:
     def reset(self) -> int:
         dormant = 0 if self.disk is None else self.disk.forget_dormant()
         return dormant + self._forget(self.index.clear())
+
+    def vacate(self) -> None:
+        """Take every cached block out of memory. Those that are on disk stay there."""
+        while self._cached:
+            self._evict(next(iter(self._cached)))
+
+    def start_afresh(self, runner: Runner) -> None:
+        """Forget every block, and keep those of other weights on disk from now on."""
+        disk, self.disk = self.disk, None
+        self.reset()
+        if disk is not None:
+            self.disk = disk.hand_over(runner)
+            self.reset()  # an earlier server may have left blocks of those weights
 
     def _forget(self, entries: list[Entry]) -> int:
         """A block that is in use stays with its holders, and is freed when they let go."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from saltern.backends.runner import Capacity, Slice
+from saltern.backends.runner import Capacity, Runner, Slice
 from saltern.engine.blocks import BlockPool, blocks_for
 from saltern.engine.disk.loading import Loading
 from saltern.engine.disk.store import Store
@@ -36,6 +36,11 @@ class KvCache:
         self._copy_block = copy_block
         self._prefix_caching = prefix_caching
         self._reader: _Reader | None = None
+
+    def adopt(self, runner: Runner) -> None:
+        """Start empty, in another runner's memory. No block is in use."""
+        self._copy_block = runner.copy_block
+        self.pool.start_afresh(runner)
 
     def reserve(self, sequence: Sequence, *, spare: int = 0) -> bool:
         """Give a sequence blocks for all its known tokens, if that leaves `spare` available."""

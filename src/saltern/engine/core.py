@@ -10,12 +10,21 @@ from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
 from saltern.contracts.board import Board
 from saltern.contracts.client import Load
 from saltern.contracts.errors import EngineError, InvalidRequest
-from saltern.contracts.request import Delta, PromptReport, Request, TokenScore
+from saltern.contracts.request import (
+    ACCEPTED,
+    Delta,
+    FinishReason,
+    PromptReport,
+    Request,
+    TokenScore,
+)
+from saltern.engine.aborting import last_deltas
 from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request, check_resume
 from saltern.engine.disk.store import Store
 from saltern.engine.drafts import add_drafts
 from saltern.engine.governor import Governor
+from saltern.engine.grammar.guide import Guide
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.meter import Meter
 from saltern.engine.rules import Rules
@@ -25,8 +34,8 @@ from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
 from saltern.formats.vocabulary import Vocabulary
 
-Event = tuple[Group, Delta | EngineError]
-"""News for one request. An error is its last."""
+Event = tuple[Group, Delta | EngineError | InvalidRequest]
+"""News for one request. An error is its last. With a grammar, the first is ACCEPTED or an error."""
 
 _NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
 _SLOWEST_STEP = 20  # times what it was expected to take
@@ -40,7 +49,8 @@ class _Questions:
 
     prompt_scores: list[tuple[Group, Score]] = field(default_factory=list)
     draws: list[tuple[Sequence, Draw]] = field(default_factory=list)
-    prompt_only: list[Sequence] = field(default_factory=list)  # complete without a draw
+    endings: list[tuple[Sequence, FinishReason]] = field(default_factory=list)  # with no draw
+    failures: list[tuple[Group, str]] = field(default_factory=list)
 
 
 class Engine:
@@ -80,6 +90,7 @@ class Engine:
         self._clock = clock
         self._cost = StepCost()
         self._scheduler = Scheduler(self._cache, plan.capacity, self._cost, clock, self.board)
+        self._guide = Guide(vocabulary, self._eos_token_ids)
         self._open: set[Group] = set()
         self._last_rules: Rules | None = None
         self._places = self._scheduler.free_slots
@@ -87,6 +98,10 @@ class Engine:
     @property
     def idle(self) -> bool:
         return not self._open
+
+    @property
+    def runner(self) -> Runner:
+        return self._runner
 
     @property
     def places(self) -> int:
@@ -108,8 +123,9 @@ class Engine:
                 request.sampling, self._vocabulary, self._eos_token_ids
             )
         if rules.every_token_ends and request.sampling.min_tokens:
-            message = "stop_token_ids leaves no token with which to reach min_tokens."
-            raise InvalidRequest(message, param="stop_token_ids")
+            param = "allowed_token_ids" if request.sampling.allowed_token_ids else "stop_token_ids"
+            message = f"{param} leaves no token with which to reach min_tokens."
+            raise InvalidRequest(message, param=param)
         if request.resume is not None:
             endings = rules.stops.tokens
             check_resume(request.resume, request, vocab_size=vocab_size, ending_tokens=endings)
@@ -117,33 +133,55 @@ class Engine:
 
     def add(self, group: Group) -> None:
         self._open.add(group)
-        self._cache.pool.wake(group.namespace)
-        self._scheduler.add(group)
-        if (tenant := self._scheduler.limits(group)) is not None:
-            self._cache.pool.limit(tenant)
+        if (grammar := group.request.sampling.grammar) is None:
+            self._enqueue(group)
+        else:
+            self._guide.add(group, grammar.lark)
         if group.request.resume is not None:
             self.board.count("resumed_requests")
 
     def abort(self, group: Group) -> None:
         """Free all that a request holds. It may have finished already."""
+        if self._guide.withdraw(group):
+            self._discard(group)
         for sequence in (*group.running, *group.waiting):
             self._remove(sequence)
+
+    def end(self, group: Group) -> list[Event]:
+        """Abort an open request for an operator, and return its normal ending."""
+        deltas = last_deltas(group)
+        self.abort(group)
+        self._meter.flushed(group, deltas)
+        return [(group, delta) for delta in deltas]
+
+    def vacate(self) -> None:
+        self._guide.close()
+        self._cache.pool.vacate()
+        self.governor.announce()
+
+    def clear_cache(self) -> None:
+        self._cache.pool.reset()
+        self.governor.announce()
+
+    def adopt(self, runner: Runner) -> None:
+        self._runner = runner
+        self._cache.adopt(runner)
+        self.governor.announce()
 
     def step(self) -> list[Event]:
         """Run one forward pass, and return what there is to tell."""
         if self.idle:
             return []
         self._cache.follow_disk()
+        if self._guide.active and (verdicts := self._judge_grammars()):
+            return verdicts
         started_s = self._clock()
         step = self._plan()
-        if not step.slices:  # the next to run is being read from disk
-            self.post_usage()
-            self._cache.follow_disk(_LOAD_WAIT_S)
-            self.rest()
+        if not step.slices:
+            self._await_work()
             return []
         self._announce(step)
-        self._runner.forward(step.slices)
-        events = self._record(step)
+        events = self._compute(step)
         self.rest()  # not after an exception, so that the board names who was there
         work = step.work
         self._cost.observe(work, self._clock() - started_s)
@@ -184,7 +222,50 @@ class Engine:
             self.abort(group)
         if (disk := self._cache.pool.disk) is not None:
             disk.close()
+        self._guide.close()
         self._runner.close()
+
+    def _enqueue(self, group: Group) -> None:
+        self._cache.pool.wake(group.namespace)
+        self._scheduler.add(group)
+        if (tenant := self._scheduler.limits(group)) is not None:
+            self._cache.pool.limit(tenant)
+
+    def _discard(self, group: Group) -> None:
+        """End a request that the scheduler has never seen."""
+        group.waiting.clear()
+        self._open.remove(group)
+
+    def _judge_grammars(self) -> list[Event]:
+        events: list[Event] = []
+        for group, refusal in self._guide.verdicts():
+            if refusal is None:
+                self._enqueue(group)
+            else:
+                self._discard(group)
+            events.append((group, refusal or ACCEPTED))
+        return events
+
+    def _await_work(self) -> None:
+        """All that could run is waiting for its grammar, or is being read from disk."""
+        self.post_usage()
+        if self._guide.busy:
+            self._guide.wait(_LOAD_WAIT_S)
+        else:
+            self._cache.follow_disk(_LOAD_WAIT_S)
+        self.rest()
+
+    def _compute(self, step: Step) -> list[Event]:
+        if not self._guide.active:
+            self._runner.forward(step.slices)
+            return self._record(step)
+        self._guide.follow(step.sequences)
+        self._runner.forward(step.slices)
+        self._guide.gather(step.sequences)
+        events = self._record(step)
+        # Asked for now, the next masks are computed between steps, while cores are free.
+        self._guide.follow([each for each in step.sequences if each in each.group.running])
+        return events
 
     def _plan(self) -> Step:
         try:
@@ -207,20 +288,28 @@ class Engine:
     def _record(self, step: Step) -> list[Event]:
         asked, row = _Questions(), 0
         for sequence, work in zip(step.sequences, step.slices, strict=True):
-            self._cache.commit(sequence, work.stop - sequence.drafted)
             if sequence.drafted:
                 self.board.count("drafts")
                 self.board.count("drafted_tokens", sequence.drafted)
-            if work.wanted:
-                self._ask(asked, sequence, work, row)
-                row += work.wanted
+            if work.wanted and sequence.cursor is not None and sequence.sits_out:
+                # Its mask is late. A later step computes its latest token again, to the same bits.
+                self._cache.commit(sequence, work.stop - sequence.drafted - 1)
+                if sequence.drafted:
+                    self._drop_draft(sequence)
+            else:
+                self._cache.commit(sequence, work.stop - sequence.drafted)
+                if work.wanted:
+                    self._ask(asked, sequence, work, row)
+            row += work.wanted
 
         events: list[Event] = []
         self._score_prompts(asked.prompt_scores, events)
         self._extend(asked.draws, events)
-        for sequence in asked.prompt_only:
+        for sequence, reason in asked.endings:
             if not sequence.group.finished:
-                self._emit(sequence, sequence.output.finish("length"), events)
+                self._emit(sequence, sequence.output.finish(reason), events)
+        for group, message in asked.failures:
+            self._fail(group, events, message)
         return events
 
     def _ask(self, asked: _Questions, sequence: Sequence, work: Slice, row: int) -> None:
@@ -228,9 +317,7 @@ class Engine:
         group, tokens = sequence.group, sequence.tokens
         sampling = group.request.sampling
         if sequence.output.length:
-            for offset in range(work.wanted):  # the latest token, then each drafted one
-                length = work.stop - work.wanted + 1 + offset
-                asked.draws.append((sequence, sequence.draw(row + offset, length)))
+            self._ask_draws(asked, sequence, row, range(work.stop - work.wanted + 1, work.stop + 1))
             return
         if sampling.prompt_logprobs is not None and not group.forked:
             following = tokens[work.stop - work.wanted + 1 : work.stop + 1]
@@ -241,9 +328,20 @@ class Engine:
             return
         for choice in (sequence, *self._scheduler.fork(sequence)):
             if sampling.max_tokens == 0:
-                asked.prompt_only.append(choice)
+                asked.endings.append((choice, "length"))
             else:
-                asked.draws.append((choice, choice.draw(row + work.wanted - 1, work.stop)))
+                lengths = range(work.stop, work.stop + 1)
+                self._ask_draws(asked, choice, row + work.wanted - 1, lengths)
+
+    def _ask_draws(self, asked: _Questions, sequence: Sequence, row: int, lengths: range) -> None:
+        """Draw after the latest token, then after each drafted one, as far as a grammar allows."""
+        if sequence.may_draw(lengths[0]):
+            for offset, length in enumerate(filter(sequence.may_draw, lengths)):
+                asked.draws.append((sequence, sequence.draw(row + offset, length)))
+        elif (fault := sequence.grammar_fault) is not None:
+            asked.failures.append((sequence.group, fault))
+        else:
+            asked.endings.append((sequence, "stop"))
 
     def _score_prompts(self, asked: list[tuple[Group, Score]], events: list[Event]) -> None:
         scores = self._runner.score([score for _, score in asked]) if asked else []
@@ -279,7 +377,8 @@ class Engine:
 
     def _verify(self, sequence: Sequence, token: int) -> bool:
         """Accept the first drafted token if it is the one drawn, or else drop the whole draft."""
-        if sequence.tokens[sequence.computed] != token:
+        position = sequence.computed
+        if sequence.tokens[position] != token or not sequence.may_draw(position + 1):
             self._drop_draft(sequence)
             return False
         sequence.drafted -= 1
@@ -290,7 +389,7 @@ class Engine:
 
     def _drop_draft(self, sequence: Sequence) -> None:
         sequence.output.count_drafts(rejected=sequence.drafted)
-        del sequence.tokens[sequence.computed :]
+        del sequence.tokens[len(sequence.tokens) - sequence.drafted :]
         sequence.drafted = 0
         self._cache.trim(sequence)
 
@@ -319,13 +418,14 @@ class Engine:
             self._remove(sequence)
         self._meter.sent(sequence, delta)
 
-    def _fail(self, group: Group, events: list[Event]) -> None:
+    def _fail(self, group: Group, events: list[Event], message: str = _NO_ANSWER) -> None:
         if not group.finished:
             self.abort(group)
             self.board.count("failed_requests")
-            events.append((group, EngineError(_NO_ANSWER)))
+            events.append((group, EngineError(message)))
 
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
+        self._guide.release(sequence)
         if sequence.group.finished:
             self._open.remove(sequence.group)

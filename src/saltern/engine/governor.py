@@ -84,6 +84,11 @@ class Governor:
             for reader in readers:
                 reader.answer.set_result(page)
 
+    def announce(self) -> None:
+        """Make a change between steps known, as events and as load."""
+        self.flush()
+        self._post_usage()
+
     def _readers_are_due(self) -> bool:
         return min(reader.until_s for reader in self._readers) <= time.monotonic()
 
@@ -92,8 +97,7 @@ class Governor:
         return self._log.snapshot(self._pool.index.snapshot()) if page is None else page
 
     def _report(self, dropped: int, answer: Future[int]) -> None:
-        self.flush()
-        self._post_usage()
+        self.announce()
         if self._pool.disk is None:
             answer.set_result(dropped)
         else:

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
 from saltern.contracts.control import Answer, Command
-from saltern.contracts.errors import SHUT_DOWN, EngineError, EngineLost, ReaderTooSlow
-from saltern.contracts.host import News
+from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow, SalternError
+from saltern.contracts.host import News, awaits_verdict
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.engine.core import Engine
+from saltern.engine.editions import Editions
 from saltern.engine.thread import EngineThread
 
 
@@ -24,11 +25,11 @@ from saltern.engine.thread import EngineThread
 class _Reader:
     stream: int
     loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Delta | EngineError] = field(default_factory=asyncio.Queue)
+    queue: asyncio.Queue[Delta | SalternError] = field(default_factory=asyncio.Queue)
     backlog: Backlog = field(default_factory=Backlog)
 
 
-_Mail = list[tuple[_Reader, Delta | EngineError]]
+_Mail = list[tuple[_Reader, Delta | SalternError]]
 
 
 class LocalEngine:
@@ -37,13 +38,15 @@ class LocalEngine:
     It is its own EngineMonitor and EngineControl.
     """
 
-    def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
+    def __init__(
+        self, engine: Engine, *, max_queued_requests: int = 1024, editions: Editions | None = None
+    ) -> None:
         self.board = engine.board
         self.standing, self.holds = self.board.standing, self.board.holds
         self.board.update(phase="ready", engine_pid=os.getpid(), frontend_pids=(os.getpid(),))
         self._streams = itertools.count()
         self._readers: dict[int, _Reader] = {}
-        self.host = EngineThread(engine, max_queued_requests=max_queued_requests)
+        self.host = EngineThread(engine, max_queued_requests=max_queued_requests, editions=editions)
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         stream = next(self._streams)
@@ -52,14 +55,19 @@ class LocalEngine:
         try:
             self.host.submit(request, self._send, stream)
             unfinished = request.open_choices
-            yield ACCEPTED
+            if accepted := not awaits_verdict(request):
+                yield ACCEPTED
             while unfinished:
                 item = await reader.queue.get()
-                if isinstance(item, EngineError):
+                if isinstance(item, SalternError):
                     raise item
                 reader.backlog.remove(item)
                 unfinished -= item.finish_reason is not None
-                yield item
+                if not accepted:
+                    accepted = True
+                    yield ACCEPTED
+                if item is not ACCEPTED:
+                    yield item
         finally:
             self._readers.pop(stream, None)
             if unfinished:
@@ -111,7 +119,7 @@ class LocalEngine:
                 for reader, _ in items:
                     self._drop(reader)
 
-    def _counted(self, reader: _Reader, item: Delta | EngineError) -> Delta | EngineError:
+    def _counted(self, reader: _Reader, item: Delta | SalternError) -> Delta | SalternError:
         """Count a delta here and not on its loop, which may be the very thing that is blocked."""
         try:
             if isinstance(item, Delta):

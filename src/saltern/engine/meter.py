@@ -53,6 +53,12 @@ class Meter:
                 board.observe("request_time_s", _age_s(sequence.group, now_s))
                 board.tenants.count(tenant, "finished_requests")
 
+    def flushed(self, group: Group, deltas: Iterable[Delta]) -> None:
+        """The last deltas of an aborted request, which say nothing about speed."""
+        count = sum(len(delta.tokens) for delta in deltas)
+        self._board.count("output_tokens", count)
+        self._board.tenants.count(group.namespace.tenant, "output_tokens", count)
+
     def _first_token(self, group: Group, cached_tokens: int, now_s: float) -> None:
         board, length = self._board, len(group.request.prompt)
         self.latest_queue_time_s = _age_s(group, group.started_s)

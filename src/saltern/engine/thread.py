@@ -17,10 +17,13 @@ from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest
 from saltern.contracts.host import News, Sink
+from saltern.contracts.management import ManagementCommand
 from saltern.contracts.request import Request
 from saltern.engine.core import Engine, Event
+from saltern.engine.editions import Editions
 from saltern.engine.queue_bound import QueueBound
 from saltern.engine.sequence import Group
+from saltern.engine.steward import Steward
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +33,9 @@ _Address = tuple[Sink, int]
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, *, max_queued_requests: int = 1024) -> None:
+    def __init__(
+        self, engine: Engine, *, max_queued_requests: int = 1024, editions: Editions | None = None
+    ) -> None:
         self._engine = engine
         self._board = engine.board
         self._bound = QueueBound(max_queued_requests, engine.board)
@@ -41,9 +46,19 @@ class EngineThread:
         # The open requests, both ways. Only the engine's thread removes any.
         self._groups: dict[_Address, Group] = {}
         self._addresses: dict[Group, _Address] = {}
+        # Those that have left the inbox, in order: in the engine, or waiting for new weights.
+        self._started: dict[Group, None] = {}
+        self._parked: dict[Group, None] = {}
         self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
+        self._steward = Steward(
+            engine,
+            editions,
+            between_steps=self._between_steps,
+            review=self._review,
+            end_running=lambda: self._end(list(self._started)),
+        )
         engine.rest(_IDLE_BEAT_S)
         self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
         self._thread.start()
@@ -57,6 +72,7 @@ class EngineThread:
     def submit(self, request: Request, sink: Sink, stream: int) -> None:
         if reason := self.why_stopped:
             raise EngineLost(reason)
+        self._steward.check_awake(request)
         group = self._engine.prepare(request)
         with self._lock:
             if self._stopped is not None:
@@ -68,22 +84,13 @@ class EngineThread:
             self._groups[sink, stream] = group
             self._addresses[group] = sink, stream
             self._bound.enter(group)
-            self._inbox.put(partial(self._engine.add, group))
+            self._inbox.put(partial(self._admit, group))
 
     def abort(self, sink: Sink, stream: int) -> None:
         self._inbox.put(partial(self._abort, (sink, stream)))
 
     def call(self, command: Command[Answer]) -> Future[Answer]:
-        answer: Future[Answer] = Future()
-        answer.set_running_or_notify_cancel()  # from now on, only the engine can end it
-        with self._lock:
-            if reason := self.why_stopped:
-                answer.set_exception(EngineLost(reason))
-            else:
-                self._unanswered.add(answer)
-                answer.add_done_callback(self._unanswered.discard)
-                self._inbox.put(partial(self._obey, command, answer))
-        return answer
+        return self._ask(partial(self._obey, command))
 
     def count_failure(self) -> None:
         self._inbox.put(partial(self._board.count, "failed_requests"))
@@ -116,12 +123,15 @@ class EngineThread:
             lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])
             self._groups.clear()
             self._addresses.clear()
+            self._started.clear()
+            self._parked.clear()
             self._board.clear_usage()  # the requests stay counted, as they may be resumed
             for sink, news in lost.items():
                 sink(news)
             for answer in self._unanswered.copy():
                 with suppress(InvalidStateError):  # the disk's thread has just answered
                     answer.set_exception(EngineLost(self._stopped))
+            self._steward.close()
             self._engine.close()
 
     def _take_call(self) -> None:
@@ -132,13 +142,54 @@ class EngineThread:
             return
         call()
 
+    def _ask(self, work: Callable[[Future[Answer]], None]) -> Future[Answer]:
+        answer: Future[Answer] = Future()
+        answer.set_running_or_notify_cancel()  # from now on, only the engine can end it
+        with self._lock:
+            if reason := self.why_stopped:
+                answer.set_exception(EngineLost(reason))
+            else:
+                self._unanswered.add(answer)
+                answer.add_done_callback(self._unanswered.discard)
+                self._inbox.put(partial(work, answer))
+        return answer
+
+    def _between_steps(self, call: Callable[[], None]) -> None:
+        self._ask(lambda answer: answer.set_result(call())).result()
+
     def _obey(self, command: Command[Any], answer: Future[Any]) -> None:
         try:
-            if not isinstance(command, CacheCommand):
+            if isinstance(command, ManagementCommand):
+                self._steward.obey(command, answer)
+            elif isinstance(command, CacheCommand):
+                self._engine.governor.obey(command, answer)
+            else:
                 raise InvalidRequest(f"This engine has no command {type(command).__name__}.")
-            self._engine.governor.obey(command, answer)
         except InvalidRequest as error:
             answer.set_exception(error)
+
+    def _admit(self, group: Group) -> None:
+        fate = self._steward.fate(group.request)
+        if fate == "wait":
+            self._parked[group] = None
+            return
+        self._start(group)
+        if fate == "abort":
+            self._end([group])
+
+    def _start(self, group: Group) -> None:
+        self._parked.pop(group, None)
+        self._started[group] = None
+        self._engine.add(group)
+
+    def _review(self) -> None:
+        self._end([each for each in self._started if self._steward.fate(each.request) == "abort"])
+        for group in list(self._parked):
+            self._admit(group)
+
+    def _end(self, groups: list[Group]) -> None:
+        self._board.count("aborted_requests", len(groups))
+        self._send([event for group in groups for event in self._engine.end(group)])
 
     def _send(self, events: list[Event]) -> None:
         mail = self._mail(events)
@@ -155,6 +206,8 @@ class EngineThread:
 
     def _abort(self, address: _Address) -> None:
         if (group := self._groups.get(address)) is not None:
+            if group in self._parked:
+                self._start(group)
             self._engine.abort(group)
             self._board.count("aborted_requests")
             self._settle({group})
@@ -163,6 +216,6 @@ class EngineThread:
         """Post the load, before any caller can learn that its request has ended."""
         with self._lock:  # or `submit` could take an ended request for a queued one
             for group in ended:
-                del self._groups[self._addresses.pop(group)]
+                del self._groups[self._addresses.pop(group)], self._started[group]
                 self._bound.leave(group)
             self._engine.post_usage()

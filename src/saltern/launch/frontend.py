@@ -125,11 +125,16 @@ class _Server(uvicorn.Server):
                 options=self._parent.settings["shown"] | _resolved(model),
                 allowed_origins=options.allowed_origins or (),
                 draining=lambda: board.processes().draining,
+                terminate=self._terminate if options.allow_terminate else None,
                 client_timeout_s=options.client_timeout,
             )
         )
         gc.freeze()  # what exists now lives for good: spare the collector from walking it
         self._parent.send(ready=True)
+
+    def _terminate(self) -> None:
+        """The launcher is alive, since this process would have been killed with it."""
+        os.kill(self._parent.settings["parent"], signal.SIGTERM)
 
     def _stop(self, reason: str) -> None:
         """End the requests before hanging up, so that an open stream ends with an error event."""

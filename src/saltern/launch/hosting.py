@@ -4,7 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from saltern import __version__
@@ -12,7 +14,7 @@ from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.frontends.served import ServedModel
-from saltern.launch.directory import Directory
+from saltern.launch.directory import Directory, Lease
 from saltern.launch.joining import Attachment, serve_model
 from saltern.launch.preparing import prepare_model
 from saltern.launch.publishing import Publishing
@@ -31,26 +33,36 @@ class Hosted:
 
 def in_this_process(plan: Plan) -> Hosted:
     publishing = Publishing(plan.engine_options)
+    owner, leases = os.getpid(), ExitStack()
+
+    @cache
+    def home() -> Path:
+        return leases.enter_context(closing(Lease())).directory.path
+
     try:
         prepared = prepare_model(plan.model, plan.model_options, plan.engine_options, plan.progress)
-        core, info = load_engine(
+        core, info, editions = load_engine(
             prepared.manifest,
             prepared.checkpoint,
             prepared.tokenizer.vocabulary,
             plan.engine_options,
             plan.progress,
             hang_timeout_s=plan.process_options.hang_timeout,
+            home=home,
         )
     except BaseException:
         publishing.cancel()
         raise
     info = publishing.noted_in(info)
-    engine = LocalEngine(core, max_queued_requests=plan.engine_options.max_queued_requests)
+    queued = plan.engine_options.max_queued_requests
+    engine = LocalEngine(core, max_queued_requests=queued, editions=editions)
     wait_for_publisher = publishing.start(engine.host)
 
     def wait() -> None:
         engine.close()
         wait_for_publisher()
+        if os.getpid() == owner:  # a forked copy must leave the files alone
+            leases.close()
 
     return Hosted(
         served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine, engine),

@@ -1,6 +1,8 @@
 """From a checkpoint to an engine, in whichever process runs it."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from saltern import __version__
@@ -8,7 +10,7 @@ from saltern.backends.cpu.backend import CpuBackend
 from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
-from saltern.backends.runner import Backend, Footprint, Runner
+from saltern.backends.runner import Backend, Capacity, Footprint, Runner
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption
@@ -19,6 +21,7 @@ from saltern.engine.disk.folder import Folder
 from saltern.engine.disk.labels import load_key
 from saltern.engine.disk.layout import Layout
 from saltern.engine.disk.store import DEFAULT_DISK_BYTES, Store, check_path, disk_blocks, open_store
+from saltern.engine.editions import Editions, open_edition
 from saltern.engine.memory import MemoryPlan, plan_memory
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.vocabulary import Vocabulary
@@ -72,14 +75,18 @@ def load_engine(
     progress: Progress,
     *,
     hang_timeout_s: float,
+    home: Callable[[], Path],
     board: Board | None = None,
-) -> tuple[Engine, EngineInfo]:
-    model = build_model(checkpoint)
+) -> tuple[Engine, EngineInfo, Editions]:
+    """After an update, this loads its weights, which are kept in the folder that `home` gives."""
+    edition = 0 if board is None else board.standing.edition
+    weights, pack_folder = open_edition(checkpoint, edition, home)
+    model = build_model(weights)
     backend, plan = plan_backend(model, options)
     restarting = board is not None and board.processes().engine_restarts > 0
     if not restarting:
         plan_disk(backend.footprint, options)  # before the weights are packed, which is slow
-    runner = backend.load(plan.capacity, progress)
+    runner = backend.load(plan.capacity, progress, pack_folder)
     try:
         store = open_disk(runner, backend.footprint, options, restarting=restarting)
     except InvalidOption:
@@ -96,8 +103,24 @@ def load_engine(
         board=board,
         hang_timeout_s=hang_timeout_s,
     )
-    engine.board.standing.set_weights(engine.board.standing.edition, runner.fingerprint)
-    return engine, _engine_info(runner.fingerprint, model, backend.footprint, plan)
+    editions = Editions(checkpoint, edition, home, partial(_load_update, options, plan.capacity))
+    return engine, _engine_info(runner.fingerprint, model, backend.footprint, plan), editions
+
+
+def _load_update(
+    options: EngineOptions,
+    capacity: Capacity,
+    weights: Checkpoint,
+    pack_folder: Path | None,
+    progress: Progress,
+) -> Runner:
+    backend, plan = plan_backend(build_model(weights), options)
+    if plan.capacity.max_model_len != capacity.max_model_len:  # a restart would then fail
+        raise InvalidOption(
+            f"In these dtypes they leave memory for a context of {plan.capacity.max_model_len} "
+            f"tokens, not {capacity.max_model_len}. Use the dtypes of the served model."
+        )
+    return backend.load(capacity, progress, pack_folder)
 
 
 def _engine_info(

@@ -35,22 +35,28 @@ def main(parent: Parent) -> int:
         restarted = directory.engine_info.exists()
         first = read_facts(directory.engine_info, EngineInfo) if restarted else None
         publishing = Publishing(options, first)
-        engine, info = load_engine(
+        board = Board(directory.board)
+        engine, info, editions = load_engine(
             manifest,
             open_checkpoint(Path(manifest.source)),
             msgspec.msgpack.decode(directory.vocabulary.read_bytes(), type=Vocabulary),
             options,
             parent.progress,
             hang_timeout_s=settings["hang_timeout_s"],
-            board=Board(directory.board),
+            home=lambda: directory.path,
+            board=board,
         )
         info = publishing.noted_in(info)
         if first is not None:
-            _check_unchanged(first, info, manifest)
+            editions.keep_only(board.standing.edition)  # the last engine may have been updating
+            expected = board.standing.fingerprint if board.standing.edition else first.fingerprint
+            _check_unchanged(dataclasses.replace(first, fingerprint=expected), info, manifest)
         else:
             write_facts(directory.engine_info, info)
     gc.freeze()  # what exists now lives for good: spare the collector from walking it
-    thread = EngineThread(engine, max_queued_requests=options.max_queued_requests)
+    thread = EngineThread(
+        engine, max_queued_requests=options.max_queued_requests, editions=editions
+    )
     publishing.start(thread, directory.batch_count)
     if options.kv_disk is not None:
         signal.signal(signal.SIGTERM, lambda *_: _flush_and_end(engine))

@@ -12,7 +12,8 @@ from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, InvalidRequest, Overloaded, SalternError
-from saltern.contracts.request import Delta, Request
+from saltern.contracts.management import ManagementCommand
+from saltern.contracts.request import Delta, Grammar, Request
 from saltern.transport.frames import ProtocolError, pack_frame
 
 _T = TypeVar("_T")
@@ -100,6 +101,8 @@ class _Lists(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()
+    grammar: Grammar | None = None
 
     def put_in(self, request: Request) -> Request:
         return replace(request, sampling=replace(request.sampling, **msgspec.structs.asdict(self)))
@@ -107,7 +110,7 @@ class _Lists(Struct, frozen=True):
 
 _FROM_CLIENT: Decoder[FromClient] = Decoder(FromClient)
 _FROM_ENGINE: Decoder[FromEngine] = Decoder(FromEngine)
-_COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand)
+_COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand | ManagementCommand)
 _REQUEST, _LISTS = Decoder(Request), Decoder(_Lists)
 
 
@@ -173,7 +176,7 @@ class RequestWriter:
 
     def pack(self, stream: int, request: Request) -> bytes:
         sampling = request.sampling
-        lists = _Lists(sampling.logit_bias, sampling.stop, sampling.stop_token_ids)
+        lists = _Lists(*(getattr(sampling, name) for name in _Lists.__struct_fields__))
         try:
             changed = None if lists == self._lists else encode(lists)
             frame = pack(Submit(stream, Raw(encode(_Lists().put_in(request))), changed))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
@@ -22,7 +23,19 @@ class ResumingEngine(SocketEngine):
     It raises EngineLost only once no engine is to come.
     """
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        return self._resumed(request) if request.fingerprint else self._pinned(request)
+
+    async def _pinned(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Keep a request to one set of weights, since the next engine may have others."""
+        self._check_running()  # a forked copy of this process must not touch its holds
+        with self.holds.weights() as fingerprint:  # empty if no engine has loaded yet
+            pinned = replace(request, fingerprint=fingerprint or None)
+            async with aclosing(self._resumed(pinned)) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+    async def _resumed(self, request: Request) -> AsyncGenerator[Delta, None]:
         journal, blame = Journal(request), Blame(request.key, self.processes().deaths)
         while True:
             try:

@@ -36,6 +36,7 @@ class Layout:
 
     def __init__(self, model: str, block_size: int, block_bytes: int) -> None:
         self.block_bytes = block_bytes
+        self._model, self._block_size = model, block_size
         facts = f"{FORMAT_VERSION} {block_size} {block_bytes} {model}"
         self.identity = hashlib.sha256(facts.encode()).digest()
         self._seed = zlib.crc32(self.identity)
@@ -47,6 +48,11 @@ class Layout:
     @property
     def least_bytes(self) -> int:
         return _BASE_BYTES + self._cost_bytes
+
+    def with_fingerprint(self, old: str, new: str) -> "Layout":
+        """The same layout for other weights. The fingerprint is a part of `model`."""
+        assert old in self._model
+        return Layout(self._model.replace(old, new), self._block_size, self.block_bytes)
 
     def blocks_in(self, size_bytes: int) -> int:
         return min(max(0, size_bytes - _BASE_BYTES) // self._cost_bytes, MAX_BLOCKS)

@@ -6,7 +6,7 @@ import logging
 import os
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from saltern.backends.runner import Runner
@@ -37,6 +37,7 @@ class Store:
     runner: Runner
     key: bytes
     trouble: Trouble
+    size_bytes: int
     blocks: int  # the most that it may hold
     blocks_beside_others: int | None  # None if no other model has any here
     ledger: Ledger
@@ -65,13 +66,19 @@ def check_path(path: Path) -> None:
 
 
 def open_store(
-    folder: Folder, size_bytes: int, runner: Runner, key: bytes, *, restarting: bool
+    folder: Folder,
+    size_bytes: int,
+    runner: Runner,
+    key: bytes,
+    *,
+    restarting: bool,
+    count_others: bool = True,
 ) -> Store:
     """Raises InvalidOption. But a full disk stops no engine, and no folder stops a restart."""
     blocks, trouble = disk_blocks(folder.layout, size_bytes), Trouble(folder.path)
     try:
         folder.open(_LOCK_PATIENCE_S)
-        others_bytes = folder.others_bytes()
+        others_bytes = folder.others_bytes() if count_others else 0
         ledger, strays = _recover(folder, blocks, trouble)
     except OSError as error:
         folder.close()
@@ -94,11 +101,22 @@ def open_store(
         runner=runner,
         key=key,
         trouble=trouble,
+        size_bytes=size_bytes,
         blocks=blocks,
         blocks_beside_others=beside_others,
         ledger=ledger,
         strays=strays,
     )
+
+
+def reopen_store(closed: Store, runner: Runner) -> Store:
+    """The same folder for other weights. It never fails, and leaves no room for others' blocks."""
+    layout = closed.folder.layout.with_fingerprint(closed.runner.fingerprint, runner.fingerprint)
+    folder = Folder(closed.folder.path, layout)
+    store = open_store(
+        folder, closed.size_bytes, runner, closed.key, restarting=True, count_others=False
+    )
+    return replace(store, blocks_beside_others=0)
 
 
 def _unusable(path: Path, reason: str | None) -> InvalidOption:

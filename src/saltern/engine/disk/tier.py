@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 
+from saltern.backends.runner import Runner
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.disk.ledger import Record, Space, descendants
 from saltern.engine.disk.loading import Loading
-from saltern.engine.disk.store import Store, read_name
+from saltern.engine.disk.store import Store, read_name, reopen_store
 from saltern.engine.disk.writer import Writer
 from saltern.engine.hashing import root_hash
 from saltern.engine.index import Entry, PrefixIndex
@@ -20,7 +21,7 @@ _CLOSE_S = 10.0
 
 
 class DiskTier:
-    """The engine's thread calls it, and only `flush` and `close` wait for the disk."""
+    """The engine's thread calls it, and only `flush`, `close` and `hand_over` wait for the disk."""
 
     def __init__(self, store: Store, index: PrefixIndex) -> None:
         self._store = store
@@ -121,6 +122,11 @@ class DiskTier:
 
     def close(self) -> None:
         self._writer.close(_CLOSE_S)
+
+    def hand_over(self, runner: Runner) -> DiskTier:
+        """Close, and return the same folder's tier for other weights. It removes these blocks."""
+        self.close()
+        return DiskTier(reopen_store(self._store, runner), self._index)
 
     def _space(self, namespace: Namespace) -> Space:
         root = root_hash(namespace)

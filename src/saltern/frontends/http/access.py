@@ -73,7 +73,9 @@ def _check_local(request: Request, bound_host: str) -> None:
         raise HttpError(403, "operator routes need --admin-key on a server that others can reach")
     # A page whose own name resolves to loopback is of the same origin, and only Host shows it.
     host_name = re.sub(r":\d+$", "", request.headers.get("host", ""))
-    if has_foreign_origin(request) or not _is_loopback(host_name):
+    # An image or a link makes a GET without Origin, and /terminate takes a GET.
+    foreign_site = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if has_foreign_origin(request) or foreign_site or not _is_loopback(host_name):
         raise HttpError(403, "operator routes need --admin-key from another origin or host name")
 
 

@@ -78,7 +78,7 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
 
 
 def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
-    return [management_router(context), cache_router(context, intake)]
+    return [management_router(context, intake), cache_router(context, intake)]
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

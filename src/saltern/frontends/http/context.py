@@ -24,6 +24,7 @@ class ServerContext:
     options: Mapping[str, object] = field(default_factory=dict)  # for /server_info; no secrets
     allowed_origins: Sequence[str] = ()  # for CORS, in `create_app`
     draining: Callable[[], bool] | None = None  # while it says so, new work is refused
+    terminate: Callable[[], None] | None = None  # begins to stop the server; else /terminate is 400
     client_timeout_s: float = 30.0  # how far a body may fall behind
     keep_alive_s: float = 10.0  # the longest silence in a stream
     keyring: Keyring = field(init=False, repr=False, compare=False)

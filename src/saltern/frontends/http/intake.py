@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from fastapi import Request
 
@@ -51,6 +53,25 @@ class Intake:
         lanes = self.lanes_of(request)
         return await lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
 
+    async def stream(self, request: Request, limit_bytes: int) -> AsyncGenerator[bytes, None]:
+        """The body's pieces as they come, for a caller that does not keep them in memory."""
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and float(declared) > limit_bytes:
+            raise _too_large(declared, limit_bytes)
+        patience_s, more, length = self._timeout_s, True, 0
+        while more:
+            chunk, more, waited_s = await self._next_chunk(request, patience_s)
+            patience_s = min(patience_s - waited_s + len(chunk) / MIN_BYTES_PER_S, self._timeout_s)
+            length += len(chunk)
+            if length > limit_bytes:
+                raise _too_large(f"at least {length}", limit_bytes)
+            yield chunk
+
+    async def next_chunk(self, request: Request) -> tuple[bytes, bool]:
+        """One piece of the body, and whether more follow."""
+        chunk, more, _ = await self._next_chunk(request, self._timeout_s)
+        return chunk, more
+
     async def _receive(self, request: Request) -> tuple[bytearray, int]:
         data, outline, held_bytes = bytearray(), Outline(), 0
         tenant = _tenant_name(request)
@@ -59,19 +80,14 @@ class Intake:
             self._count(tenant, -held_bytes)
 
         when_answered(request, release)  # not sooner: the parsed body lives as long
-        patience_s, more = self._timeout_s, True
-        while more:
-            chunk, more, waited_s = await self._next_chunk(request, patience_s)
-            patience_s = min(patience_s - waited_s + len(chunk) / MIN_BYTES_PER_S, self._timeout_s)
-            length = len(data) + len(chunk)
-            if length > MAX_BODY_BYTES:
-                raise _too_large(f"at least {length}")
-            outline.feed(chunk)
-            size_bytes = length + outline.values * VALUE_BYTES
-            if size_bytes > _FREE_BYTES:
-                self._hold(tenant, size_bytes - held_bytes)
-                held_bytes = size_bytes
-            data += chunk
+        async with aclosing(self.stream(request, MAX_BODY_BYTES)) as chunks:
+            async for chunk in chunks:
+                outline.feed(chunk)
+                size_bytes = len(data) + len(chunk) + outline.values * VALUE_BYTES
+                if size_bytes > _FREE_BYTES:
+                    self._hold(tenant, size_bytes - held_bytes)
+                    held_bytes = size_bytes
+                data += chunk
         return data, size_bytes
 
     async def _next_chunk(self, request: Request, patience_s: float) -> tuple[bytes, bool, float]:
@@ -114,11 +130,8 @@ def _check_headers(request: Request) -> None:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and has_foreign_origin(request):
         raise InvalidRequest("Content-Type must be application/json from another origin")
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
-        raise _too_large(declared)
 
 
-def _too_large(size: str) -> HttpError:
-    limit = f"{MAX_BODY_BYTES} bytes ({MAX_BODY_BYTES >> 20} MiB)"
+def _too_large(size: str, limit_bytes: int) -> HttpError:
+    limit = f"{limit_bytes} bytes ({limit_bytes >> 20} MiB)"
     return HttpError(413, f"the body may be at most {limit}, got {size}")

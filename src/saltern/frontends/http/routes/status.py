@@ -25,9 +25,10 @@ def installed_version() -> str:
     return importlib.metadata.version("saltern")
 
 
-def health_response(verdict: Health) -> Response:
+def health_response(verdict: Health, *, asleep: bool = False) -> Response:
     if verdict.ok:
-        return json_response({"status": "healthy", "message": verdict.detail})
+        status = "sleeping" if asleep else "healthy"
+        return json_response({"status": status, "message": verdict.detail})
     error = error_body(EngineError(verdict.detail))
     return json_response({"status": "unhealthy", **error}, status=503)
 
@@ -43,7 +44,7 @@ def status_router(context: ServerContext) -> APIRouter:
         if context.draining and context.draining():
             return health_response(Health(False, DRAINING))
         if not generate:
-            return health_response(await model.health())
+            return health_response(await model.health(), asleep=bool(model.monitor.standing.asleep))
         # Callers share one, since a probe goes past the queue and every tenant's limits.
         if probe is None or probe.done():
             probe = asyncio.create_task(model.health(generate=True))

@@ -1,0 +1,125 @@
+"""Checks that an update is the served model with other values. Packing checks those values."""
+
+import math
+import reprlib
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from saltern.contracts.errors import ModelError
+from saltern.formats.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from saltern.formats.json_file import read_json
+from saltern.formats.safetensors import MAX_HEADER_BYTES, read_tensors
+from saltern.formats.tensor import ITEM_BYTES, Tensor
+from saltern.models.registry import build_model
+
+_TOKENIZER = "tokenizer.json"
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
+_ROWS_AT_ONCE = 1024
+
+
+def upload_limit_bytes(base: Checkpoint) -> int:
+    """Room for every tensor in float32, a tied one under both its names, and the header."""
+    sizes = {name: math.prod(tensor.shape) for name, tensor in base.tensors.items()}
+    tied = [sizes[name] for name in _TIED if name in sizes]
+    return 4 * (sum(sizes.values()) + (tied[0] if len(tied) == 1 else 0)) + MAX_HEADER_BYTES
+
+
+def from_upload(path: Path, current: Checkpoint, known: Collection[str]) -> dict[str, Tensor]:
+    """The current tensors, with those of a safetensors file in their place."""
+    sent = read_tensors(path)
+    if not sent:
+        raise ModelError(f"{path} holds no tensor.")
+    _join_tied(sent, current)
+    for name, tensor in sent.items():
+        if (old := current.tensors.get(name)) is None and name not in known:
+            raise ModelError(f"The model has no tensor {_short(name)}.")
+        if old is not None:
+            _check_like(tensor, old)
+    return _readable(replace(current, tensors={**current.tensors, **sent}))
+
+
+def from_folder(folder: Path, base: Checkpoint) -> dict[str, Tensor]:
+    """All of a folder's tensors. The rest of it is only compared with the served model's."""
+    try:
+        if not folder.is_dir():
+            raise ModelError(f"{folder} is not a folder on the server.")
+        new = open_checkpoint(folder)
+    except OSError as error:
+        raise ModelError(f"{folder} cannot be read: {error.strerror}.") from None
+    as_served = replace(base, tensors=new.tensors)
+    own_model = build_model(new)
+    try:
+        problem = "" if build_model(as_served) == own_model else _differences(base, new)
+    except ModelError as error:
+        problem = f"{_differences(base, new)} {error}"
+    if problem:
+        raise ModelError(f"{folder} has another architecture than the served model. {problem}")
+    _check_vocabulary(base.folder / _TOKENIZER, folder / _TOKENIZER)
+    return _readable(as_served)
+
+
+def _readable(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """A model that builds uses no tensor of another type."""
+    build_model(checkpoint)
+    return {name: each for name, each in checkpoint.tensors.items() if each.dtype in ITEM_BYTES}
+
+
+def _check_like(new: Tensor, old: Tensor) -> None:
+    if new.dtype not in ITEM_BYTES and new.dtype != old.dtype:
+        raise ModelError(
+            f"Tensor {new.name} has dtype {_short(new.dtype)}. Use one of: {', '.join(ITEM_BYTES)}."
+        )
+    if new.shape != old.shape:
+        raise ModelError(
+            f"Tensor {new.name} has shape {list(new.shape)}, and the model's has {list(old.shape)}."
+        )
+
+
+def _join_tied(sent: dict[str, Tensor], current: Checkpoint) -> None:
+    """A trainer has a tied pair under two names, and may send either or both."""
+    for stored, alias in (_TIED, _TIED[::-1]):
+        if alias in sent and alias not in current.tensors and stored in current.tensors:
+            twin = sent.pop(alias)
+            _check_like(twin, current.tensors[stored])
+            first = sent.setdefault(stored, replace(twin, name=stored))
+            _check_like(first, current.tensors[stored])
+            if first.offset_bytes != twin.offset_bytes and not _equal(first, twin):
+                raise ModelError(f"Tensor {alias} is tied to {stored}, but differs from it.")
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    rows = first.shape[0]
+    spans = ((start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))
+    return all(np.array_equal(first.read(*s), second.read(*s), equal_nan=True) for s in spans)
+
+
+def _differences(base: Checkpoint, new: Checkpoint) -> str:
+    keys = sorted(k for k in {*base.config, *new.config} if base.config.get(k) != new.config.get(k))
+    return f"Its {CONFIG} differs in: {', '.join(keys)}." if keys else "Its modules differ."
+
+
+def _check_vocabulary(served: Path, new: Path) -> None:
+    """A folder without a tokenizer is taken to mean the served one."""
+    if not (new.exists() and served.exists()) or new.samefile(served):
+        return
+    if _vocabulary(new) != _vocabulary(served):
+        raise ModelError(f"{new} has another vocabulary than the served model.")
+
+
+def _vocabulary(path: Path) -> object:
+    """Without the settings, whose spelling changes with the library that saved them."""
+    tokenizer = read_json(path)
+    try:
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
+        return tokenizer["model"]["vocab"], added
+    except (KeyError, TypeError):
+        raise ModelError(f"{path} holds no vocabulary.") from None
+
+
+def _short(text: str) -> str:
+    short = reprlib.Repr()
+    short.maxstring = 200
+    return short.repr(text)
