@@ -1,5 +1,6 @@
 """Small random models, built by transformers, for the families that are too large to download."""
 
+import json
 import shutil
 from copy import deepcopy
 from pathlib import Path
@@ -23,6 +24,18 @@ _SIZES = {
 }
 
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_VOCAB_SIZE = 30522
+_ENCODER_SIZES = {
+    "vocab_size": MINILM_VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
+}
+
+
 def make_tiny(
     folder: Path,
     family: str = "llama",
@@ -38,23 +51,76 @@ def make_tiny(
 
     settings = AutoConfig.for_model(family, **deepcopy(_SIZES | config))  # it edits them
     model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    _randomize(model, seed)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    if settings.vocab_size >= SMOL_VOCAB_SIZE:
+        _copy_tokenizer(SMOL, folder)
+    return folder
+
+
+def make_tiny_encoder(
+    folder: Path,
+    family: str = "bert",
+    *,
+    labels: int = 0,
+    pooling: str | None = None,
+    normalize: bool = False,
+    max_seq_length: int | None = None,
+    seed: int = 0,
+    **config: Any,
+) -> Path:
+    """Save a seeded encoder: with `labels` a cross-encoder, with `pooling` a sentence model.
+
+    Given room for MiniLM's vocabulary, it gets that tokenizer too.
+    """
+    from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+    settings = AutoConfig.for_model(family, **_ENCODER_SIZES | config, num_labels=labels or 2)
+    model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(settings)
+    _randomize(model, seed)
+    model.save_pretrained(folder)
+    if settings.vocab_size >= MINILM_VOCAB_SIZE:
+        _copy_tokenizer(MINILM, folder)
+    if pooling or normalize or max_seq_length:
+        mode = {"embedding_dimension": settings.hidden_size, "pooling_mode": pooling or "mean"}
+        stages = [("Pooling", mode), ("Normalize", {})][: 1 + normalize]
+        write_modules(folder, [] if labels else stages, max_seq_length=max_seq_length)
+    return folder
+
+
+def write_modules(folder: Path, stages: list[tuple[str, dict]], **transformer: Any) -> None:
+    """Write sentence-transformers' files, given the class and config of each later module."""
+    listing = []
+    for index, (kind, config) in enumerate([("Transformer", transformer), *stages]):
+        path = f"{index}_{kind}" if index else ""
+        (folder / path).mkdir(exist_ok=True)
+        name = "config.json" if index else "sentence_bert_config.json"
+        (folder / path / name).write_text(json.dumps(config))
+        kind = f"sentence_transformers.models.{kind}"
+        listing.append({"idx": index, "name": str(index), "path": path, "type": kind})
+    (folder / "modules.json").write_text(json.dumps(listing))
+
+
+def _copy_tokenizer(model: str, folder: Path) -> None:
+    source = find_model(model, weights=False)
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        shutil.copyfile(source / name, folder / name)
+
+
+def _randomize(model: Any, seed: int) -> None:
+    """transformers' own initial values give flat attention and logits, which hide mistakes."""
+    import torch
+
     generator = torch.Generator().manual_seed(seed)
-    # transformers' own initial values give flat attention and logits, which would hide mistakes.
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if name.endswith("norm.weight"):
+            if name.lower().endswith("norm.weight"):
                 weight.copy_(1 + 0.2 * noise)
             elif name.endswith(".bias"):
                 weight.copy_(0.5 * noise)
             else:
                 weight.copy_(_gain(name) * noise / weight.shape[1] ** 0.5)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    if settings.vocab_size >= SMOL_VOCAB_SIZE:
-        smol = find_model(SMOL, weights=False)
-        for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-            shutil.copyfile(smol / name, folder / name)
-    return folder
 
 
 def _gain(name: str) -> float:

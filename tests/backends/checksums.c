@@ -135,7 +135,7 @@ static void run_calls(int length) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
     if (saltern_forward(
-            runtime, &(struct slice){tokens, blocks, TOKENS, BLOCKS, start, start + rows, rows, 0},
+            runtime, &(struct slice){tokens, blocks, NULL, TOKENS, BLOCKS, start, start + rows, rows, 0},
             1))
       exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));

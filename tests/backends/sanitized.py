@@ -10,7 +10,9 @@ import os
 import weakref
 from pathlib import Path
 
-from saltern.backends.cpu import library, plan, runner
+import numpy as np
+
+from saltern.backends.cpu import library, plan, runtime
 
 KERNELS = Path(os.environ["SANITIZED_KERNELS"])
 TIER = KERNELS.stem.removeprefix("kernels-")
@@ -25,7 +27,9 @@ class Allocation:
         pointer = ctypes.c_void_p()
         assert libc.posix_memalign(ctypes.byref(pointer), 4096, ctypes.c_size_t(size_bytes)) == 0
         self.address = ctypes.memset(pointer, 0, size_bytes)
-        weakref.finalize(self, libc.free, pointer)
+        memory = (ctypes.c_uint8 * size_bytes).from_address(self.address)
+        self.bytes = np.frombuffer(memory, np.uint8)
+        weakref.finalize(memory, libc.free, pointer)
 
 
 def bind_apart(self, layout, buffers, weights):
@@ -52,7 +56,7 @@ def bind_apart(self, layout, buffers, weights):
 def install():
     os.environ["SALTERN_CPU_TIER"] = TIER
     library.kernels_path = lambda tier: KERNELS if tier == TIER else installed_path(tier)
-    runner.zeroed_pages = Allocation
+    runtime.zeroed_pages = Allocation
     plan.Plan.bind = bind_apart
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -41,6 +42,11 @@ class EncoderRunner(Protocol):
         normalization or score activation, which a request may change.
         """
 
+    def release(self, *, thorough: bool) -> None:
+        """As `Runner.release`."""
+
+    def restore(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -52,4 +58,6 @@ class EncoderBackend(Protocol):
     def scratch_bytes(self, capacity: EncoderCapacity) -> int:
         """The most memory that a step needs besides the weights."""
 
-    def load(self, capacity: EncoderCapacity, progress: Progress) -> EncoderRunner: ...
+    def load(
+        self, capacity: EncoderCapacity, progress: Progress, folder: Path | None = None
+    ) -> EncoderRunner: ...

@@ -4,8 +4,8 @@ import math
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from saltern.contracts.errors import ModelError
@@ -18,8 +18,9 @@ from saltern.formats.gguf_model import (
     unapplied_sampling_keys,
 )
 from saltern.formats.gguf_vocabulary import read_tokens
-from saltern.formats.json_file import read_json, read_optional_json
+from saltern.formats.json_file import is_inner_path, read_json, read_optional_json
 from saltern.formats.safetensors import read_tensors
+from saltern.formats.sentence_files import is_encoder, read_modules
 from saltern.formats.tensor import ITEM_BYTES, Tensor
 
 CONFIG = "config.json"
@@ -108,7 +109,7 @@ def _open_folder(folder: Path) -> Checkpoint:
         generation_config=generation_config,
         eos_token_ids=_eos_ids(config, folder / CONFIG)
         | _eos_ids(generation_config, generation_path),
-        tensors=_find_tensors(folder),
+        tensors=_find_tensors(folder) | (_module_tensors(folder) if is_encoder(config) else {}),
     )
 
 
@@ -157,11 +158,7 @@ def no_weights_error(source: str, names: Iterable[str]) -> ModelError:
 
 
 def _is_shard_name(name: object) -> bool:
-    # Judged by name alone: in the hub cache every file is a link that leads out of the folder.
-    if not (isinstance(name, str) and name.isprintable() and name.endswith(".safetensors")):
-        return False
-    path = PurePosixPath(name)
-    return not path.is_absolute() and ".." not in path.parts and "\\" not in name
+    return isinstance(name, str) and name.endswith(".safetensors") and is_inner_path(name)
 
 
 def _find_tensors(folder: Path) -> dict[str, Tensor]:
@@ -179,6 +176,20 @@ def _find_tensors(folder: Path) -> dict[str, Tensor]:
                 "Download both again."
             )
     return {name: contents[shard][name] for name, shard in shards.items()}
+
+
+def _module_tensors(folder: Path) -> dict[str, Tensor]:
+    """The weights of an encoder's Dense modules, named like `2_Dense/linear.weight`."""
+    tensors = {}
+    for module in read_modules(folder):
+        if module.kind == "Dense":
+            if not (path := folder / module.file(WEIGHTS)).exists():
+                raise no_weights_error(
+                    str(path.parent), (file.name for file in path.parent.glob("*"))
+                )
+            for name, tensor in read_tensors(path).items():
+                tensors[module.file(name)] = replace(tensor, name=module.file(name))
+    return tensors
 
 
 def _eos_ids(config: Mapping[str, Any], path: Path) -> frozenset[int]:

@@ -10,6 +10,14 @@ from saltern.contracts.progress import Progress, no_progress
 from saltern.formats.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_index
 from saltern.formats.gguf_files import choice_of, gguf_models, has_gguf_name, is_gguf, part_names
 from saltern.formats.hub_cache import CachedRepo
+from saltern.formats.json_file import read_json
+from saltern.formats.sentence_files import (
+    MODULES,
+    SETTINGS,
+    TRANSFORMER_SETTINGS,
+    is_encoder,
+    read_modules,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +117,9 @@ def _find_gguf_on_hub(
 def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -> Path:
     cache = CachedRepo.of(model)
     cached = cache.find(revision)
-    missing = _missing(cached, weights, cache.absent(cached, _SMALL_FILES)) if cached else []
+    missing = (
+        _missing(cached, weights, cache.absent(cached, _small_files(cached))) if cached else []
+    )
     if cached and not missing:
         return cached
 
@@ -120,7 +130,7 @@ def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -
         remote = RemoteRepo.look_up(model, revision, cache)
     except HubUnreachable:
         # Some tools cache a model without recording which optional files it lacks.
-        if cached is None or _missing(cached, weights, set(_SMALL_FILES) - {_TOKENIZER}):
+        if cached is None or _missing(cached, weights, set(_small_files(cached)) - {_TOKENIZER}):
             raise
         logger.warning(
             "The hub cannot be reached. Using the cached %s, without these optional files: %s.",
@@ -128,9 +138,12 @@ def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -
             ", ".join(missing),
         )
         return cached
-    absent = [name for name in _SMALL_FILES if name != CONFIG and name not in remote.files]
-    remote.download([name for name in _SMALL_FILES if name not in absent], "tokenizer", progress)
-    cache.record(revision, remote.folder, absent)
+    asked: list[str] = []
+    while (names := _small_files(remote.folder)) != asked:  # some files name others
+        present = [name for name in names if name == CONFIG or name in remote.files]
+        remote.download(present, "modules" if asked else "tokenizer", progress)
+        asked = names
+    cache.record(revision, remote.folder, [name for name in asked if name not in remote.files])
     if weights:
         remote.download(_weight_files(remote.folder), "weights", progress)
     return remote.folder
@@ -138,12 +151,29 @@ def _find_on_hub(model: str, revision: str, weights: bool, progress: Progress) -
 
 def _missing(folder: Path, weights: bool, absent: Collection[str]) -> list[str]:
     """The files still to fetch. A file appears in the cache only once it is whole."""
-    names = [name for name in _SMALL_FILES if name == CONFIG or name not in absent]
+    names = [name for name in _small_files(folder) if name == CONFIG or name not in absent]
     if weights:
         names += _weight_files(folder)
     return [name for name in names if not (folder / name).exists()]
 
 
+def _small_files(folder: Path) -> list[str]:
+    """The files to ask for besides the weights, as far as those in the folder can tell."""
+    if not _holds_encoder(folder):
+        return list(_SMALL_FILES)
+    configs = [module.file(CONFIG) for module in read_modules(folder) if module.folder]
+    return [*_SMALL_FILES, MODULES, SETTINGS, *TRANSFORMER_SETTINGS, *configs]
+
+
+def _holds_encoder(folder: Path) -> bool:
+    try:
+        return is_encoder(read_json(folder / CONFIG))
+    except ModelError:  # it is yet to come, or whoever opens the model will report it
+        return False
+
+
 def _weight_files(folder: Path) -> list[str]:
     index = folder / INDEX
-    return sorted(set(read_index(index).values())) if index.exists() else [WEIGHTS]
+    names = sorted(set(read_index(index).values())) if index.exists() else [WEIGHTS]
+    modules = read_modules(folder) if _holds_encoder(folder) else []
+    return names + [module.file(WEIGHTS) for module in modules if module.kind == "Dense"]

@@ -54,6 +54,7 @@ class CachedRepo:
         try:
             self._markers(snapshot).mkdir(parents=True, exist_ok=True)
             for name in absent:
+                (self._markers(snapshot) / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._markers(snapshot) / name).touch()
             if revision != snapshot.name:
                 ref, draft = self.root / "refs" / revision, self._markers(snapshot) / uuid4().hex

@@ -48,6 +48,10 @@ class RemoteRepo:
         for name in names:
             if name == WEIGHTS and name not in self.files:
                 raise no_weights_error(self.model, self.files)
+            if name.endswith(f"/{WEIGHTS}") and name not in self.files:
+                folder = name.removesuffix(WEIGHTS)
+                beside = (file for file in self.files if file.startswith(folder))
+                raise no_weights_error(f"{self.model}/{folder[:-1]}", beside)
             if name not in self.files:
                 remedy = (
                     choice_of(self.model, models)

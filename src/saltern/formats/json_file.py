@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from saltern.contracts.errors import ModelError
@@ -37,6 +37,12 @@ def open_model_file(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def is_inner_path(name: str) -> bool:
+    """Judged by name alone: in the hub cache every file is a link that leads out of the folder."""
+    path = PurePosixPath(name)
+    return name.isprintable() and not (path.is_absolute() or ".." in path.parts or "\\" in name)
+
+
 def cut_short(path: Path, size_bytes: int, needed_bytes: int) -> ModelError:
     return ModelError(
         f"{path} is cut short: it has {size_bytes:,} bytes and needs at least {needed_bytes:,}. "
@@ -50,10 +56,14 @@ def damaged(path: Path, cause: str) -> ModelError:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object, in UTF-8 or UTF-16, with or without a BOM."""
-    with open_model_file(path) as (file, size_bytes):
-        if size_bytes > MAX_JSON_BYTES:
-            raise ModelError(f"{path} has {size_bytes:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
-        return parse_object(file.read(), source=str(path))
+    return parse_object(_read_bounded(path), source=str(path))
+
+
+def read_json_list(path: Path) -> list[Any]:
+    value = _parse(_read_bounded(path), str(path))
+    if not isinstance(value, list):
+        raise ModelError(f"{path} is not a JSON list. Correct it, or download the file again.")
+    return value
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
@@ -61,12 +71,23 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def parse_object(data: bytes, *, source: str) -> dict[str, Any]:
+    value = _parse(data, source)
+    if not isinstance(value, dict):
+        raise ModelError(f"{source} is not a JSON object. Correct it, or download the file again.")
+    return value
+
+
+def _read_bounded(path: Path) -> bytes:
+    with open_model_file(path) as (file, size_bytes):
+        if size_bytes > MAX_JSON_BYTES:
+            raise ModelError(f"{path} has {size_bytes:,} bytes; the limit is {MAX_JSON_BYTES:,}.")
+        return file.read()
+
+
+def _parse(data: bytes, source: str) -> Any:
     try:
-        value = json.loads(data)  # given bytes, it detects the encoding and skips a BOM
+        return json.loads(data)  # given bytes, it detects the encoding and skips a BOM
     except (ValueError, RecursionError) as error:
         raise ModelError(
             f"{source} is not valid JSON ({error}). Correct it, or download the file again."
         ) from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{source} is not a JSON object. Correct it, or download the file again.")
-    return value

@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 4  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 5  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -47,6 +47,15 @@ class Op(enum.IntEnum):
     WANTED = 6
     JOIN = 7
     GATE = 8
+    ADD_POSITIONS = 9
+    ADD_TYPES = 10
+    LAYER_NORM = 11
+    POOL = 12
+
+
+# In the order of `enum activation` and `enum pooling`.
+ACTIVATIONS = ("identity", "gelu", "gelu_tanh", "relu", "silu", "tanh")
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -56,7 +65,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "out source add matrix vector query_norm key_norm"),
-        *_fields(c_int32, "op format in_width out_width wanted_only layer window"),
+        *_fields(c_int32, "op format in_width out_width wanted_only layer window variant"),
         ("epsilon", c_float),
     )
 
@@ -65,6 +74,7 @@ class Shape(ctypes.Structure):
     _fields_ = (
         *_fields(c_int32, "threads vocab_size max_inputs layers heads kv_heads head_dim"),
         *_fields(c_int32, "max_slices max_rows max_wanted block_size blocks"),
+        *_fields(c_int32, "bidirectional token_types learned_positions first_position"),
     )
 
 
@@ -73,7 +83,7 @@ class Blocks(ctypes.Structure):
 
 
 # These three are built on every step, and `struct` builds them faster than ctypes does.
-SLICE = struct.Struct("2P6i")
+SLICE = struct.Struct("3P6i")
 DRAW = struct.Struct("Q4P6i6f")
 SCORE = struct.Struct("5if")
 

@@ -26,24 +26,31 @@ class Plan:
     def __init__(self, recorder: Recorder, kernels: ctypes.CDLL) -> None:
         self._calls = recorder.calls
         self._layers = recorder.layers
+        self._vocab_size, self._token_types = recorder.vocab_size, recorder.token_types
+        self._positions = recorder.positions
         self.weights = list(dict.fromkeys(w for call in self._calls for w in call.weights))
         sizes = (weight.size_bytes(kernels) for weight in self.weights)
         *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
         self._weight_offsets: dict[Weight, int] = dict(zip(self.weights, offsets, strict=True))
         self._frequencies = {
             rope: (ctypes.c_float * len(rope.frequencies))(*rope.frequencies)
-            for rope in dict.fromkeys(layer.rope for layer in self._layers)
+            for rope in dict.fromkeys(layer.rope for layer in self._layers if layer.rope)
         }
 
     def shape(self, threads: int, capacity: Capacity | None = None) -> abi.Shape:
+        attention, positions = self._layers[0], self._positions
         shape = abi.Shape(
             threads=threads,
-            vocab_size=self._calls[-1].out.width,
+            vocab_size=self._vocab_size,
             max_inputs=max(call.matrix.inputs for call in self._calls if call.matrix),
-            layers=len(self._layers),
-            heads=self._layers[0].heads,
-            kv_heads=self._layers[0].kv_heads,
-            head_dim=self._layers[0].head_dim,
+            layers=len(self._layers) if attention.causal else 1,  # which the layers use in turn
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            bidirectional=not attention.causal,
+            token_types=self._token_types,
+            learned_positions=positions.table.shape[0] if positions else 0,
+            first_position=positions.first if positions else 0,
         )
         if capacity:
             shape.max_slices, shape.max_rows = capacity.max_slices, capacity.max_rows
@@ -94,6 +101,7 @@ class Plan:
                 wanted_only=call.out.wanted_only,
                 layer=call.layer,
                 window=call.window,
+                variant=call.variant,
                 epsilon=call.epsilon,
             )
             for call in self._calls
@@ -105,7 +113,8 @@ class Plan:
         numbers = {call.out: number for number, call in enumerate(self._calls)}
         structure = [
             (
-                (int(call.op), call.out.width, call.window, call.epsilon),
+                (int(call.op), call.out.width, call.window, call.epsilon)
+                + ((call.variant,) if call.variant else ()),
                 [numbers[read] for read in (call.source, call.add) if read],
                 [self._weight_offsets[weight] for weight in call.weights],
                 int(call.matrix.format) if call.matrix else None,
@@ -113,5 +122,7 @@ class Plan:
             for call in self._calls
         ]
         frequencies = [bytes(values) for values in self._frequencies.values()]
-        facts = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
+        facts: tuple[object, ...] = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
+        if self._positions:  # then no frequencies imply the size of a head
+            facts += (self._layers[0].head_dim, self._layers[0].causal, self._positions.first)
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -3,11 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from saltern.backends.cpu.abi import MAX_HEAD_DIM, Format, Op
+from saltern.backends.cpu.abi import ACTIVATIONS, MAX_HEAD_DIM, POOLINGS, Format, Op
 from saltern.backends.cpu.precision import Precision
 from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack, Weight
-from saltern.backends.ops import Attention, Matrix, Norm, Rope
+from saltern.backends.ops import (
+    Activation,
+    Attention,
+    LayerNorm,
+    Matrix,
+    Norm,
+    Pooling,
+    Positions,
+    Rope,
+)
 from saltern.contracts.errors import ModelError
+from saltern.formats.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,6 +42,7 @@ class RecordedCall:
     key_norm: PackedVector | None = None
     layer: int = 0
     window: int = 0
+    variant: int = 0
     epsilon: float = 0.0
 
     @property
@@ -47,11 +58,23 @@ class Recorder:
     precision: Precision
     calls: list[RecordedCall] = field(default_factory=list)
     layers: list[Attention] = field(default_factory=list)
+    vocab_size: int = 0
+    token_types: int = 0
+    positions: Positions | None = None
     _angles: dict[Rope, Buffer] = field(default_factory=dict)
 
     def embed(self, table: Matrix) -> Buffer:
+        self.vocab_size = table.outputs
         matrix = self._packed([table])
         return self._add(RecordedCall(op=Op.EMBED, out=Buffer(table.inputs), matrix=matrix))
+
+    def add_positions(self, x: Buffer, positions: Positions) -> Buffer:
+        self.positions = positions
+        return self._add_entries(Op.ADD_POSITIONS, x, positions.table)
+
+    def add_types(self, x: Buffer, table: Tensor) -> Buffer:
+        self.token_types = table.shape[0]
+        return self._add_entries(Op.ADD_TYPES, x, table)
 
     def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
         assert norm.weight.shape == (x.width,)
@@ -62,12 +85,26 @@ class Recorder:
             )
         )
 
-    def linear(self, x: Buffer, matrix: Matrix, add: Buffer | None = None) -> Buffer:
+    def layer_norm(self, x: Buffer, norm: LayerNorm) -> Buffer:
+        assert norm.weight.shape == norm.bias.shape == (x.width,)
+        out = Buffer(x.width, x.wanted_only)
+        vector = PackedVector(Stack(((norm.weight,), (norm.bias,))))
+        return self._add(
+            RecordedCall(op=Op.LAYER_NORM, out=out, source=x, vector=vector, epsilon=norm.epsilon)
+        )
+
+    def linear(
+        self,
+        x: Buffer,
+        matrix: Matrix,
+        add: Buffer | None = None,
+        activation: Activation = "identity",
+    ) -> Buffer:
         assert add is None or (add.width, add.wanted_only) == (matrix.outputs, x.wanted_only)
         if len(self._formats(matrix)) == 1:
-            return self._product(Op.LINEAR, x, [matrix], add)
+            return self._product(Op.LINEAR, x, [matrix], add, ACTIVATIONS.index(activation))
         # The values often keep more bits than the queries and keys.
-        assert add is None
+        assert add is None and activation == "identity"
         first, last = (
             self.linear(x, replace(matrix, parts=matrix.parts[cut], biases=matrix.biases[cut]))
             for cut in (slice(-1), slice(-1, None))
@@ -79,7 +116,7 @@ class Recorder:
         assert (gate.outputs, gate.inputs) == (up.outputs, up.inputs)
         assert bool(gate.biases) == bool(up.biases)
         if len(self._formats(gate, up)) == 1:
-            return self._product(Op.SWIGLU, x, [gate, up], None)
+            return self._product(Op.SWIGLU, x, [gate, up])
         out = Buffer(gate.outputs, x.wanted_only)
         return self._add(
             RecordedCall(op=Op.GATE, out=out, source=self.linear(x, gate), add=self.linear(x, up))
@@ -90,9 +127,12 @@ class Recorder:
         if head_dim > MAX_HEAD_DIM:
             raise ModelError(f"head_dim is {head_dim}; the kernels take at most {MAX_HEAD_DIM}.")
         assert qkv.width == (heads + 2 * kv_heads) * head_dim and not qkv.wanted_only
-        assert heads % kv_heads == 0 and head_dim == 2 * len(attention.rope.frequencies)
+        rope = attention.rope
+        assert heads % kv_heads == 0 and (rope is None or head_dim == 2 * len(rope.frequencies))
         self.layers.append(attention)
         assert _heads(attention) == _heads(self.layers[0])
+        assert attention.causal == self.layers[0].causal
+        assert attention.causal or attention.window is None
         norms = (attention.query_norm, attention.key_norm)
         (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
         return self._add(
@@ -100,10 +140,10 @@ class Recorder:
                 op=Op.ATTENTION,
                 out=Buffer(heads * head_dim),
                 source=qkv,
-                add=self._angles_of(attention.rope),
+                add=self._angles_of(rope) if rope else None,
                 query_norm=_weight(attention.query_norm),
                 key_norm=_weight(attention.key_norm),
-                layer=len(self.layers) - 1,
+                layer=len(self.layers) - 1 if attention.causal else 0,
                 window=min(attention.window or 0, 2**30),
                 epsilon=epsilon,
             )
@@ -113,7 +153,30 @@ class Recorder:
         assert not x.wanted_only
         return self._add(RecordedCall(op=Op.WANTED, out=Buffer(x.width, True), source=x))
 
-    def _product(self, op: Op, x: Buffer, sides: Sequence[Matrix], add: Buffer | None) -> Buffer:
+    def pool(self, x: Buffer, modes: tuple[Pooling, ...]) -> Buffer:
+        assert not x.wanted_only and not self.layers[0].causal
+        variant, last = POOLINGS.index(modes[-1]), Buffer(x.width, True)
+        self._add(RecordedCall(op=Op.POOL, out=last, source=x, variant=variant))
+        if len(modes) == 1:
+            return last
+        out = Buffer(x.width * len(modes), True)
+        return self._add(
+            RecordedCall(op=Op.JOIN, out=out, source=self.pool(x, modes[:-1]), add=last)
+        )
+
+    def _add_entries(self, op: Op, x: Buffer, table: Tensor) -> Buffer:
+        assert table.shape[1:] == (x.width,) and not x.wanted_only
+        vector = PackedVector(Stack(((table,),)))
+        return self._add(RecordedCall(op=op, out=Buffer(x.width), source=x, vector=vector))
+
+    def _product(
+        self,
+        op: Op,
+        x: Buffer,
+        sides: Sequence[Matrix],
+        add: Buffer | None = None,
+        variant: int = 0,
+    ) -> Buffer:
         assert all(side.inputs == x.width for side in sides)
         biases = tuple(side.biases for side in sides)
         return self._add(
@@ -124,6 +187,7 @@ class Recorder:
                 add=add,
                 matrix=self._packed(sides),
                 vector=PackedVector(Stack(biases)) if any(biases) else None,
+                variant=variant,
             )
         )
 

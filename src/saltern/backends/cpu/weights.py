@@ -1,6 +1,7 @@
 """The weights of a recorded model, and how each is packed for the kernels."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -107,12 +108,12 @@ class PackedMatrix:
 
 @dataclass(frozen=True, slots=True)
 class PackedVector:
-    """A norm's weight or a bias, kept as float32."""
+    """A norm's weights, a bias, or a table of positions or token types, kept as float32."""
 
     stack: Stack
 
     def size_bytes(self, kernels: ctypes.CDLL) -> int:
-        return 4 * self.stack.rows
+        return 4 * self.stack.rows * math.prod(self.stack.sides[0][0].shape[1:])
 
     def chunks(self, pool: ThreadPool) -> Iterator[bytes]:
         yield self.stack.read(0, self.stack.rows, _floats)["values"].tobytes()

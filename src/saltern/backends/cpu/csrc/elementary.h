@@ -19,9 +19,37 @@ INLINE vf vf_exp2(vf x) {
   return vf_scale(vf_fma(y, fraction, vf_set(1.0f)), whole);
 }
 
-INLINE vf vf_silu(vf x) {
-  vf exponent = vf_min(vf_set(EXP2_LIMIT), vf_mul(x, vf_set(-LOG2_E)));
+// x * sigmoid(gate)
+INLINE vf vf_gated(vf x, vf gate) {
+  vf exponent = vf_min(vf_set(EXP2_LIMIT), vf_mul(gate, vf_set(-LOG2_E)));
   return vf_div(x, vf_add(vf_set(1.0f), vf_exp2(exponent)));
+}
+
+INLINE vf vf_silu(vf x) { return vf_gated(x, x); }
+INLINE vf vf_relu(vf x) { return vf_max(vf_zero(), x); }
+
+// Adding x - x keeps a NaN, which the sigmoid would lose.
+INLINE vf vf_tanh(vf x) {
+  return vf_add(vf_gated(vf_set(2.0f), vf_add(x, x)), vf_sub(vf_sub(x, x), vf_set(1.0f)));
+}
+
+// The normal distribution's tail is half a polynomial to the power of -16, to 1.5e-7 (Abramowitz
+// and Stegun, 26.2.19). That takes a third fewer instructions than a form with exp.
+INLINE vf vf_gelu(vf x) {
+  const vf size = vf_abs(x);
+  vf y = vf_fma(vf_set(5.3830e-6f), size, vf_set(4.88906e-5f));
+  y = vf_fma(y, size, vf_set(3.80036e-5f));
+  y = vf_fma(y, size, vf_set(3.2776263e-3f));
+  y = vf_fma(y, size, vf_set(2.11410061e-2f));
+  y = vf_fma(y, size, vf_set(4.98673470e-2f));
+  y = vf_fma(y, size, vf_set(1.0f));
+  UNROLLED_FOR (int i = 0; i < 4; i++) y = vf_mul(y, y);
+  return vf_fma(vf_div(size, y), vf_set(-0.5f), vf_relu(x));
+}
+
+// x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
+INLINE vf vf_gelu_tanh(vf x) {
+  return vf_gated(x, vf_mul(x, vf_fma(vf_mul(x, x), vf_set(7.13548163e-2f), vf_set(1.59576912f))));
 }
 
 // The natural logarithm of a positive, finite x, from the series for atanh.

@@ -21,13 +21,25 @@ INLINE vf finished_sum(const struct call *call, const struct strip *strip, int r
   return call->vector ? vf_add(sum, vf_load(call->vector + strip->numbers[p] * LANES)) : sum;
 }
 
+INLINE vf activated(enum activation activation, vf x) {
+  switch (activation) {
+    case ACT_NONE: break;
+    case ACT_GELU: return vf_gelu(x);
+    case ACT_GELU_TANH: return vf_gelu_tanh(x);
+    case ACT_RELU: return vf_relu(x);
+    case ACT_SILU: return vf_silu(x);
+    case ACT_TANH: return vf_tanh(x);
+  }
+  return x;
+}
+
 static void finish_strip(const struct call *shared_call, const struct strip *shared_strip) {
   const struct call own_call = *shared_call, *call = &own_call;  // copies, which no store can alias
   const struct strip own_strip = *shared_strip, *strip = &own_strip;
   for (int row = 0; row < strip->rows; row++)
     for (int p = 0; p < strip->panels; p++) {
       size_t at = output_at(call, strip, row, p);
-      vf y = finished_sum(call, strip, row, p);
+      vf y = activated(call->variant, finished_sum(call, strip, row, p));
       if (call->op == OP_SWIGLU)
         y = vf_mul(vf_silu(y), finished_sum(call, strip, row, ++p));
       else if (call->add)

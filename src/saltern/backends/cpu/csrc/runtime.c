@@ -93,8 +93,14 @@ static bool slice_fits(const struct shape *shape, const struct slice *slice) {
   if (blocks > slice->block_count) return false;
   for (int i = 0; i < blocks; i++)
     if (slice->blocks[i] < 0 || slice->blocks[i] >= shape->blocks) return false;
-  for (int i = slice->start; i < slice->stop; i++)
+  if (shape->bidirectional && slice->start) return false;
+  if (shape->learned_positions && slice->stop > shape->learned_positions - shape->first_position)
+    return false;
+  for (int i = slice->start; i < slice->stop; i++) {
     if (slice->tokens[i] < 0 || slice->tokens[i] >= shape->vocab_size) return false;
+    if (slice->types && (slice->types[i] < 0 || slice->types[i] >= shape->token_types))
+      return false;
+  }
   return true;
 }
 
@@ -109,14 +115,25 @@ static bool step_fits(const struct shape *shape, const struct slice *slices, int
 }
 
 static void list_rows(struct runtime *runtime, const struct slice *slices, int count) {
+  const struct shape *shape = &runtime->shape;
+  const int padding = shape->first_position - 1;
   runtime->row_count = runtime->wanted_count = 0;
-  for (const struct slice *slice = slices; slice < slices + count; slice++)
+  for (const struct slice *slice = slices; slice < slices + count; slice++) {
+    int next_position = shape->first_position + slice->start;
     for (int position = slice->start; position < slice->stop; position++) {
+      const int token = slice->tokens[position];
       if (position >= slice->stop - slice->wanted)
         runtime->wanted_rows[runtime->wanted_count++] = runtime->row_count;
       runtime->rows[runtime->row_count++] = (struct row){
-          .blocks = slice->blocks, .token = slice->tokens[position], .position = position};
+          .blocks = slice->blocks,
+          .token = token,
+          .position = position,
+          .type = slice->types ? slice->types[position] : 0,
+          .learned_position = token == padding ? padding : next_position++,
+          .key_count = shape->bidirectional ? slice->stop : position + 1,
+      };
     }
+  }
 }
 
 static void run_call(const struct runtime *runtime, const struct call *call) {
@@ -129,6 +146,10 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_WANTED: for_each_row(&job, wanted_rows); break;
     case OP_JOIN: for_each_row(&job, join_rows); break;
     case OP_GATE: for_each_row(&job, gate_rows); break;
+    case OP_ADD_POSITIONS: for_each_row(&job, add_position_rows); break;
+    case OP_ADD_TYPES: for_each_row(&job, add_type_rows); break;
+    case OP_LAYER_NORM: for_each_row(&job, layer_norm_rows); break;
+    case OP_POOL: for_each_row(&job, pool_rows); break;
     case OP_LINEAR:
     case OP_SWIGLU: run_product(&job); break;
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;

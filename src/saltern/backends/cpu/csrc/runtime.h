@@ -28,6 +28,8 @@ INLINE size_t page_bytes(const struct shape *shape) {
 struct row {
   const int32_t *blocks;
   int32_t token, position;
+  int32_t type, learned_position;
+  int32_t key_count;  // it sees this many keys, less those outside a window
   int32_t first_slot, slot_count;  // its partial attention results, in key order
 };
 
@@ -119,5 +121,6 @@ void rms_normalize(const float *in, const float *weight, float epsilon, int widt
 void plan_attention(struct runtime *runtime, const struct slice *slices, int count);
 
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
+task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows;
 void run_product(const struct job *job);
 void run_attention(const struct job *job);

@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 4 };
+enum { ABI_VERSION = 5 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -40,20 +40,38 @@ enum op {
   OP_WANTED,
   OP_JOIN,
   OP_GATE,  // for weights whose parts differ in format, and so cannot be one product
+  OP_ADD_POSITIONS,
+  OP_ADD_TYPES,
+  OP_LAYER_NORM,
+  OP_POOL,
+};
+
+enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
+
+enum pooling {
+  POOL_FIRST,
+  POOL_MAX,
+  POOL_MEAN,
+  POOL_MEAN_SQRT_LENGTH,
+  POOL_WEIGHTED_MEAN,
+  POOL_LAST,
 };
 
 // One recorded operation. Rows of activations lie `padded(width)` floats apart.
 struct call {
   float *out;
   const float *in;
-  const float *add;     // linear: rows to add; attention: the angles; join, gate: the second rows
-  const char *matrix;   // packed
-  const float *vector;  // linear: the bias; rms_norm: the weight; angles: the frequencies
+  const float *add;    // linear: rows to add; attention: any angles; join, gate: the second rows
+  const char *matrix;  // packed
+  // linear: the bias; rms_norm: the weight; layer_norm: the weight, then the bias, each in whole
+  // vectors; angles: the frequencies; add_positions, add_types: the table
+  const float *vector;
   const float *query_norm, *key_norm;
   int32_t op, format;
   int32_t in_width, out_width;
   int32_t wanted_only;  // runs on the wanted rows, not on all
   int32_t layer, window;
+  int32_t variant;  // linear: the activation; pool: the pooling
   float epsilon;
 };
 
@@ -62,10 +80,15 @@ struct shape {
   int32_t threads, vocab_size, max_inputs;
   int32_t layers, heads, kv_heads, head_dim;
   int32_t max_slices, max_rows, max_wanted, block_size, blocks;
+  int32_t bidirectional;  // each slice is a whole input, and its rows all see one another
+  int32_t token_types, learned_positions;  // the rows of those tables, or 0
+  // The row that a first token takes. If not 0, the one before is padding's row and its token id.
+  int32_t first_position;
 };
 
 struct slice {
   const int32_t *tokens, *blocks;
+  const int32_t *types;  // one per token, or NULL for zeros
   int32_t token_count, block_count;
   int32_t start, stop, wanted, unused;
 };
@@ -116,7 +139,7 @@ EXPORT void saltern_pack_blocks(struct pool *pool, int32_t format, const struct 
 EXPORT size_t saltern_kv_bytes_per_token(const struct shape *shape);
 EXPORT size_t saltern_workspace_bytes(const struct shape *shape);
 // Lays a runtime out in `workspace`, which is zeroed and page-aligned. The caller keeps every
-// argument alive. The last call's output is the logits.
+// argument alive. The last call's output is the logits, or an encoder's result.
 EXPORT struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
                                        const struct call *calls, int32_t call_count, char *kv,
                                        char *workspace);

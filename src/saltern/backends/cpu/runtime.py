@@ -1,0 +1,75 @@
+"""A plan bound to memory and threads: the `struct runtime` that a runner hands its steps to."""
+
+import ctypes
+
+import numpy as np
+import numpy.typing as npt
+
+from saltern.backends.cpu import abi
+from saltern.backends.cpu.library import ThreadPool
+from saltern.backends.cpu.pages import zeroed_pages
+from saltern.backends.cpu.plan import Plan
+from saltern.backends.cpu.weight_cache import MappedWeights
+from saltern.backends.runner import Capacity
+from saltern.contracts.errors import EngineError
+
+
+class Runtime:
+    def __init__(
+        self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
+    ) -> None:
+        kernels, shape = pool.kernels, plan.shape(pool.threads, capacity)
+        per_token: int = kernels.saltern_kv_bytes_per_token(ctypes.byref(shape))
+        layout = plan.buffers(capacity)
+        buffers = zeroed_pages(layout.size_bytes)
+        workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
+        kv = zeroed_pages(per_token * capacity.block_size * capacity.blocks)
+        calls = plan.bind(layout, buffers.address, weights.pages.address)
+        self.width: int = calls[-1].out_width
+        self._pool = pool
+        self._weights: MappedWeights | None = weights
+        self._scratch = [buffers, kv]  # not the workspace, in which the runtime itself lies
+        self._outputs_address: int = calls[-1].out
+        self._address: int = kernels.saltern_runtime(
+            ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
+        )
+        self.kv: npt.NDArray[np.uint8] | None = kv.bytes.reshape(capacity.blocks, -1)
+        # The rest of what the runtime points into. Empty once closed.
+        self._borrowed: list[object] = [plan, workspace, calls]
+
+    @property
+    def address(self) -> int:
+        self.check_open()
+        return self._address
+
+    def outputs(self, first: int, count: int) -> npt.NDArray[np.float32]:
+        """Copy some rows of the last step's result."""
+        self.check_open()
+        stride = abi.padded(self.width)
+        floats = ctypes.c_float * (count * stride)
+        rows = np.frombuffer(floats.from_address(self._outputs_address + 4 * first * stride), "f4")
+        return rows.reshape(count, stride)[:, : self.width].copy()
+
+    def release(self, *, thorough: bool) -> None:
+        for pages in self._scratch:
+            pages.release()
+        if (weights := self._weights) is not None:
+            weights.release(thorough=thorough)
+
+    def restore(self) -> None:
+        if (weights := self._weights) is not None:
+            weights.pages.touch()
+
+    def check_open(self) -> None:
+        if not self._borrowed:
+            raise EngineError("The model has been unloaded.")
+
+    def close(self) -> None:
+        self._pool.close()
+        self._borrowed, self._weights, self._scratch = [], None, []
+        self.kv = None
+
+
+def check_status(status: int, subject: str) -> None:
+    if status:
+        raise EngineError(f"The kernels refused a {subject} with a count or index out of range.")
