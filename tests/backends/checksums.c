@@ -74,7 +74,7 @@ static const char *matrix(int format, int outputs, int inputs) {
   return packed;
 }
 
-static struct call calls[16];
+static struct call calls[24];
 static int call_count;
 
 // Appends a call that reads the output of `from`.
@@ -82,7 +82,7 @@ static struct call *append(int op, const struct call *from, int width) {
   struct call *call = &calls[call_count++];
   *call = (struct call){.op = op,
                         .out_width = width,
-                        .out = zeros(ROWS * (width + 32) * sizeof(float)),
+                        .out = zeros(TOKENS * (width + 32) * sizeof(float)),
                         .epsilon = 1e-5f};
   if (from) call->in = from->out, call->in_width = from->out_width;
   return call;
@@ -122,6 +122,43 @@ static void record_product(int format) {
   product(OP_LINEAR, embedded, VOCAB, format);
 }
 
+// Every activation in turn, around attention over whole inputs.
+static void record_encoder(int format, int pooling) {
+  call_count = 0;
+  struct call *x = append(OP_EMBED, NULL, HIDDEN);
+  x->format = format, x->matrix = matrix(format, VOCAB, HIDDEN);
+  x = append(OP_ADD_TYPES, x, HIDDEN), x->vector = floats(2 * HIDDEN, 0.1f);
+  x = append(OP_ADD_POSITIONS, x, HIDDEN), x->vector = floats((TOKENS + 2) * HIDDEN, 0.1f);
+  x = append(OP_ATTENTION, product(OP_LINEAR, x, 3 * MIXED, format), MIXED);
+  for (int activation = ACT_GELU; activation <= ACT_TANH; activation++) {
+    struct call *normed = append(OP_LAYER_NORM, x, MIXED);
+    normed->vector = floats(2 * MIXED + 32, 4);
+    x = product(OP_LINEAR, normed, MIXED, format), x->variant = activation, x->add = normed->out;
+  }
+  x = append(OP_POOL, x, MIXED), x->variant = pooling, x->wanted_only = 1;
+}
+
+// Two inputs in one step.
+static void run_encoder(int first_length) {
+  const struct shape shape = {2,      VOCAB, INNER, 1,          HEADS, HEADS, HEAD_DIM,   2,
+                              TOKENS, 2,     16,    BLOCKS + 1, 1,     2,     TOKENS + 2, 2};
+  struct runtime *runtime =
+      saltern_runtime(&shape, pool, calls, call_count,
+                      zeros(saltern_kv_bytes_per_token(&shape) * 16 * shape.blocks),
+                      zeros(saltern_workspace_bytes(&shape)));
+  int32_t tokens[TOKENS], types[TOKENS], blocks[BLOCKS + 1];
+  for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB, types[i] = next() % 2;
+  for (int i = 0; i <= BLOCKS; i++) blocks[i] = i;
+  const struct slice slices[] = {{tokens, blocks + 1, types, TOKENS, BLOCKS, 0, first_length, 1, 0},
+                                 {tokens + 9, blocks, NULL, 9, 1, 0, 9, 1, 0}};
+  if (saltern_forward(runtime, slices, 2)) exit(1);
+  for (int row = 0; row < 2; row++) {
+    const float *result = calls[call_count - 1].out + row * ((MIXED + 31) / 32 * 32);
+    if (result[0] - result[0] != 0) exit(2);
+    add_to_checksum(result, MIXED * sizeof *result);
+  }
+}
+
 // Steps grow from one row to ROWS.
 static void run_calls(int length) {
   const struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
@@ -135,8 +172,8 @@ static void run_calls(int length) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
     if (saltern_forward(
-            runtime, &(struct slice){tokens, blocks, NULL, TOKENS, BLOCKS, start, start + rows, rows, 0},
-            1))
+            runtime,
+            &(struct slice){tokens, blocks, NULL, TOKENS, BLOCKS, start, start + rows, rows, 0}, 1))
       exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
   }
@@ -172,6 +209,11 @@ int main(void) {
     printf("format %d: %016llx\n", format, (unsigned long long)checksum);
     checksum = 0;
   }
+  for (int pooling = POOL_FIRST; pooling <= POOL_LAST; pooling++) {
+    record_encoder(pooling % 2 ? FORMAT_INT8 : FORMAT_FIXED16, pooling);
+    run_encoder(pooling == POOL_MEAN ? TOKENS - 9 : 21);
+  }
+  printf("encoders: %016llx\n", (unsigned long long)checksum);
   make_weights = spikes;
   record_product(FORMAT_FIXED16), run_calls(TOKENS);
   printf("spikes: %016llx\n", (unsigned long long)checksum);

@@ -1,12 +1,10 @@
 import pytest
 
 from saltern.backends.cpu.library import available_tiers
-from tests.backends.driving import VOCAB
-from tests.tiny import make_tiny
+from tests.backends.random_models import write_decoder
 
 # No size is a whole number of vectors, groups or strips, and the window cuts through spans.
 AWKWARD = {
-    "vocab_size": VOCAB,
     "hidden_size": 72,
     "intermediate_size": 300,
     "num_attention_heads": 6,
@@ -22,12 +20,12 @@ AWKWARD = {
 
 @pytest.fixture(scope="session")
 def awkward(tmp_path_factory):
-    return make_tiny(tmp_path_factory.mktemp("awkward"), "qwen3", **AWKWARD)
+    return write_decoder(tmp_path_factory.mktemp("awkward"), **AWKWARD)
 
 
 @pytest.fixture(scope="session")
 def awkward_f16(tmp_path_factory):
-    return make_tiny(tmp_path_factory.mktemp("awkward-f16"), "qwen3", dtype="float16", **AWKWARD)
+    return write_decoder(tmp_path_factory.mktemp("awkward-f16"), dtype="F16", **AWKWARD)
 
 
 @pytest.fixture(params=available_tiers())

@@ -6,11 +6,12 @@ from contextlib import closing
 
 import numpy as np
 
-from saltern.backends.cpu.backend import CpuBackend
+from saltern.backends.cpu.backend import CpuBackend, CpuEncoderBackend
+from saltern.backends.encoding import EncoderCapacity, Input
 from saltern.backends.runner import Capacity, Score, Slice
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.models.registry import build_model
+from saltern.models.registry import build_encoder, build_model
 
 VOCAB = 301
 POOL_TOKENS = 6144
@@ -27,6 +28,17 @@ def load(folder, *, threads=2, block_size=16, progress=no_progress, **options):
         blocks=POOL_TOKENS // block_size,
     )
     return closing(backend.load(capacity, progress))
+
+
+def load_encoder(folder, *, threads=2, max_inputs=64, max_rows=1024, **options):
+    backend = CpuEncoderBackend(build_encoder(open_checkpoint(folder)), threads=threads, **options)
+    capacity = EncoderCapacity(max_inputs=max_inputs, max_rows=max_rows)
+    return closing(backend.load(capacity, no_progress))
+
+
+def random_input(count):
+    types = array("i", random.Random(-count).choices((0, 1), k=count))
+    return Input(random_tokens(count, seed=count), types)
 
 
 def random_tokens(count, seed):

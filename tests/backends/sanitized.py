@@ -31,6 +31,9 @@ class Allocation:
         self.bytes = np.frombuffer(memory, np.uint8)
         weakref.finalize(memory, libc.free, pointer)
 
+    def release(self):
+        self.bytes.fill(0)
+
 
 def bind_apart(self, layout, buffers, weights):
     calls = bind_to_mappings(self, layout, buffers, weights)

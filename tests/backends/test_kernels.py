@@ -4,34 +4,13 @@ from array import array
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from saltern.backends.runner import NO_TOKEN, Draw, Score, Slice
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.request import Sampling
 from tests.backends.driving import POOL_TOKENS, VOCAB, load, logprobs, random_tokens, run_alone
-from tests.tiny import make_tiny
-
-
-def divergence(folder, tokens, got):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        expected = model(torch.tensor([tokens.tolist()])).logits[0, -1].log_softmax(-1).numpy()
-    return float(np.sum(np.exp(expected) * (expected - got)))
-
-
-def edit(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def test_each_tier_matches_transformers(awkward, tier):
-    tokens = random_tokens(700, seed=1)
-    with load(awkward) as runner:
-        assert divergence(awkward, tokens, run_alone(runner, tokens)) < 0.001
+from tests.backends.random_models import write_decoder
+from tests.formats.samples.make import SAMPLES, SAMPLES_FOLDER
 
 
 def test_tiers_with_one_fingerprint_give_the_same_bits(awkward_f16, tier, monkeypatch):
@@ -57,6 +36,22 @@ def test_chunks_threads_and_block_sizes_change_nothing(awkward, tier):
             answer = run_alone(runner, tokens, chunk=chunk, block_size=block_size)
             answers.add((runner.fingerprint, answer.tobytes()))
     assert len(answers) == 1
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_chunks_and_threads_change_nothing_when_quantized(awkward, tier, quantization):
+    tokens, answers = random_tokens(150, seed=3), set()
+    for chunk, threads in [(1024, 1), (1, 2), (2, 2), (7, 3), (65, 7)]:
+        with load(awkward, threads=threads, quantization=quantization) as runner:
+            answers.add((runner.fingerprint, run_alone(runner, tokens, chunk=chunk).tobytes()))
+    assert len(answers) == 1
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_chunks_change_nothing_for_a_gguf_file(name):
+    tokens = array("i", range(70))
+    with load(SAMPLES_FOLDER / f"{name}.gguf") as runner:
+        assert len({run_alone(runner, tokens, chunk=rows).tobytes() for rows in (1, 2, 70)}) == 1
 
 
 def test_sequences_that_share_blocks_get_their_own_answers(awkward, tier):
@@ -94,7 +89,7 @@ def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier, qu
         tensors["model.embed_tokens.weight"][0, 0] = 5
         tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
 
-    edit(make_tiny(tmp_path, vocab_size=VOCAB), overflow_on_token_zero)
+    write_decoder(tmp_path, model_type="llama", edit=overflow_on_token_zero)
     good, bad = random_tokens(21, seed=6), array("i", [0] * 64)
     with load(tmp_path, quantization=quantization) as runner:
         expected = run_alone(runner, good).tobytes()
@@ -111,14 +106,16 @@ def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier, qu
 def test_integer_sums_hold_when_every_product_has_one_sign(tmp_path, tier, quantization):
     def align(tensors):
         for name, weight in tensors.items():
-            weight.fill_(1 if weight.ndim == 1 else 1 / 64)
+            weight.fill(1 if weight.ndim == 1 else 1 / 64)
             if name == "lm_head.weight":
-                weight *= torch.linspace(-1, 1, VOCAB)[:, None]
+                weight *= np.linspace(-1, 1, VOCAB)[:, None]
 
-    edit(make_tiny(tmp_path, vocab_size=VOCAB, hidden_size=512, head_dim=256), align)
-    tokens = random_tokens(300, seed=7)
+    write_decoder(tmp_path, model_type="llama", hidden_size=512, head_dim=256, edit=align)
+    logits = np.linspace(-1, 1, VOCAB) * 512 / 64  # the last norm gives all ones
+    expected = logits - np.log(np.exp(logits).sum())
     with load(tmp_path, quantization=quantization) as runner:
-        assert divergence(tmp_path, tokens, run_alone(runner, tokens)) < 0.001
+        got = run_alone(runner, random_tokens(300, seed=7))
+    assert np.sum(np.exp(expected) * (expected - got)) < 0.001
 
 
 @pytest.mark.parametrize(

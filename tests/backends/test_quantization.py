@@ -10,15 +10,6 @@ from tests.models.reference import mean_kl, saltern_logprobs
 from tests.models.test_smollm2 import PROSE
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_chunks_and_threads_change_nothing(awkward, tier, quantization):
-    tokens, answers = random_tokens(150, seed=3), set()
-    for chunk, threads in [(1024, 1), (1, 2), (2, 2), (7, 3), (65, 7)]:
-        with load(awkward, threads=threads, quantization=quantization) as runner:
-            answers.add((runner.fingerprint, run_alone(runner, tokens, chunk=chunk).tobytes()))
-    assert len(answers) == 1
-
-
 def test_each_precision_has_its_own_fingerprint_and_error(awkward):
     fingerprints, logprobs = set(), {}
     for quantization in ("none", "int8", "int4"):

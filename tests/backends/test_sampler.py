@@ -22,9 +22,17 @@ def row(awkward):
         yield runner, run_alone(runner, PROMPT).astype(np.float64)
 
 
-def draw(sampling, choice=0, output=(), bias=None):
+def draw(sampling, choice=0, output=(), bias=None, allowed=None):
     tokens = PROMPT + array("i", output)
-    return Draw(0, sampling, choice, tokens, len(PROMPT), len(tokens), bias)
+    mask = None if allowed is None else mask_of(allowed)
+    return Draw(0, sampling, choice, tokens, len(PROMPT), len(tokens), bias, mask)
+
+
+def mask_of(tokens):
+    words = array("I", [0] * -(-VOCAB // 32))
+    for token in tokens:
+        words[token // 32] |= 1 << token % 32
+    return words
 
 
 def bias_of(values):
@@ -126,6 +134,34 @@ def test_banned_tokens_are_never_drawn(row):
     assert set(runner.sample([draw(sampling, c, bias=all_but_one) for c in range(50)])) == {7}
     everything = bias_of(dict.fromkeys(range(VOCAB), -np.inf))
     assert runner.sample([draw(sampling, bias=everything)]) == [NO_TOKEN]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0}, {"top_k": 2}, {"top_p": 0.6}, {"min_p": 0.3}, {"presence_penalty": 2}],
+)
+@pytest.mark.parametrize(
+    "allowed", [[0], [VOCAB - 1], [15, 16, 31, 32, 63, 64], range(1, VOCAB, 2), range(VOCAB)]
+)
+def test_a_mask_equals_banning_the_other_tokens(row, settings, allowed):
+    runner, _ = row
+    sampling = Sampling(max_tokens=1, **{"temperature": 3} | settings)
+    others = bias_of({token: -np.inf for token in range(VOCAB) if token not in allowed})
+    masked = runner.sample([draw(sampling, c, [31, 33], allowed=allowed) for c in range(40)])
+    assert masked == runner.sample([draw(sampling, c, [31, 33], bias=others) for c in range(40)])
+    assert set(masked) <= set(allowed)
+
+
+def test_a_mask_beats_a_bias_and_binds_only_its_own_draw(row):
+    runner, logits = row
+    greedy, beyond = Sampling(max_tokens=1, temperature=0), range(VOCAB, 32 * -(-VOCAB // 32))
+    draws = [
+        draw(greedy, bias=bias_of({8: 1e30}), allowed=[7]),
+        draw(greedy, allowed=[]),
+        draw(greedy, allowed=beyond),
+        draw(greedy),
+    ]
+    assert runner.sample(draws) == [7, NO_TOKEN, NO_TOKEN, np.argmax(logits)]
 
 
 def test_scores_rank_the_models_own_distribution(row):

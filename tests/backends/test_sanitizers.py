@@ -15,14 +15,13 @@ from saltern.backends.cpu.library import available_tiers
 
 ROOT = Path(__file__).parents[2]
 ASKED = os.environ.get("SANITIZE_TIERS", available_tiers()[-1])
-TESTS = (
+TESTS = (  # none of them imports torch, which would take longer than they do
     "tests/backends/test_capacity.py",
+    "tests/backends/test_encoder.py",
     "tests/backends/test_kernels.py",
     "tests/backends/test_sampler.py",
     "tests/backends/test_portable.py::test_each_tier_gives_the_same_bits_in_every_format",
     "tests/backends/test_portable.py::test_portable_arithmetic_has_one_fingerprint",
-    "tests/backends/test_quantization.py::test_chunks_and_threads_change_nothing",
-    "tests/models/test_gguf_models.py::test_a_quantized_file_matches_transformers_on_its_values",
 )
 # Runs a step after making the buffers, or one part of the workspace, too small for it.
 OVERRUN = """

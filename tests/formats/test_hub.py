@@ -76,6 +76,35 @@ def test_only_needed_files_are_downloaded_and_every_byte_is_reported(hub, weight
     assert sum(total for total, _ in bars) == sum(map(len, (SMALL | weights).values()))
 
 
+def test_only_an_encoder_fetches_the_files_of_sentence_transformers(hub):
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": path}
+        for kind, path in [
+            ("Transformer", ""),
+            ("Pooling", "1"),
+            ("Dense", "2"),
+            ("Normalize", "3"),
+        ]
+    ]
+    small = dict.fromkeys(["sentence_bert_config.json", "1/config.json", "2/config.json"], b"{}")
+    small["modules.json"] = json.dumps(modules).encode()
+    weights = SINGLE | {"2/model.safetensors": b"d"}
+    hub.publish(UNNEEDED | SMALL | small | weights, branch="generator")
+    assert contents(find_model(MODEL, revision="generator")) == SMALL | SINGLE
+
+    small |= SMALL | {"config.json": b'{"model_type": "bert"}'}
+    hub.publish(UNNEEDED | small | weights)
+    for wanted, files in [(False, small), (True, small | weights)]:
+        folder = find_model(MODEL, weights=wanted)
+        assert {str(path.relative_to(folder)) for path in folder.rglob("*.*")} == files.keys()
+    requests = hub.requests
+    assert (find_model(MODEL), hub.requests) == (folder, requests)
+
+    hub.publish(small | SINGLE | {"2/pytorch_model.bin": b"d"}, branch="pickled")
+    with pytest.raises(ModelError, match=r"tiny/2 has neither.*pickle"):
+        find_model(MODEL, revision="pickled")
+
+
 def test_weights_wait_until_they_are_asked_for(hub):
     hub.publish(SMALL | SINGLE)
     assert contents(find_model(MODEL, weights=False)) == SMALL

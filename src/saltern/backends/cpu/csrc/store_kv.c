@@ -2,7 +2,8 @@
 #include "attention.h"
 #include "elementary.h"
 
-// Copies one head to `out`, normalized if there is a weight for that, and rotated if there are angles.
+// Copies one head to `out`, normalized if there is a weight for that, and rotated if there are
+// angles.
 static void place_head(const struct call *call, const float *head, const float *norm,
                        const float *angles, int head_dim, float *restrict out) {
   float normalized[MAX_HEAD_DIM];
