@@ -81,7 +81,7 @@ BAD = {
         "messages": [
             None,
             [],
-            "Hi",
+            "",
             ["Hi"],
             [{"content": "Hi"}],
             [{"role": "user", "content": 5}],
@@ -89,7 +89,7 @@ BAD = {
         ],
         "logprobs": [2],
         "top_logprobs": [1, 21],
-        "tools": [TOOLS],
+        "tools": [[{"type": "function"}]],
         "tool_choice": ["required", TOOLS[0], 5],
         "functions": [[{"name": "f"}]],
         "audio": [{"voice": "alloy"}],

@@ -85,7 +85,7 @@ def test_no_prompt_key_or_salt_is_logged_or_repeated(tiny_served, lines, caplog)
         (COMPLETIONS, {"prompt": SECRET * 500}),
         (COMPLETIONS, {"prompt": "Hi", "cache_salt": [SECRET]}),
         (COMPLETIONS, {"prompt": "Hi", "cache_salt": SECRET * 500}),
-        (CHAT, {"messages": SECRET}),
+        (CHAT, {"messages": {"content": SECRET}}),
         (CHAT, {"messages": [SECRET]}),
         (CHAT, {"messages": [{"role": "user", "content": [[SECRET]]}]}),
         ("/tokenize", {"prompt": [SECRET]}),
@@ -102,8 +102,8 @@ def test_no_prompt_key_or_salt_is_logged_or_repeated(tiny_served, lines, caplog)
 
 def test_a_fault_of_ours_is_logged_without_its_message(tiny_served, lines, caplog):
     class Faulty:
-        def encode(self, messages, **settings):
-            raise KeyError(messages[0]["content"])
+        def encode(self, conversation, **settings):
+            raise KeyError(conversation.messages[0]["content"])
 
     with serve(dataclasses.replace(tiny_served, chat_template=Faulty())) as server:
         response = server.post(CHAT, messages=[HELLO[0] | {"content": SECRET}])

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
 from saltern.text.chat import ChatTemplate, load_chat_template
+from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import TokenLimit
 from tests.text.folders import edit_json, load, make_sentencepiece, texts
 
@@ -27,6 +28,10 @@ def conversations(text):
     return st.lists(st.builds(say, roles, text), min_size=1, max_size=4)
 
 
+def tokens_of(template, messages, limit=4096, **options):
+    return template.encode(Conversation(messages=messages, **options), limit=TokenLimit(limit))
+
+
 @pytest.fixture(scope="session")
 def template(folder, tokenizer):
     return load_chat_template(folder, tokenizer, None)
@@ -38,7 +43,7 @@ def encode(smol, smol_tokenizer):
 
     def run(messages, source=None, **options):
         template = load_chat_template(smol, smol_tokenizer, source)
-        return template.encode(messages, limit=TokenLimit(512), **options)
+        return tokens_of(template, messages, 512, **options)
 
     return run
 
@@ -54,7 +59,7 @@ def test_ids_equal_the_reference(template, reference, messages, ending):
     assume(not any(marker in m["content"] for m in messages for marker in MARKERS))
     options = {"add_generation_prompt": ending == "new", "continue_final_message": ending == "open"}
     expected = reference.apply_chat_template(messages, return_dict=False, **options)
-    assert template.encode(messages, limit=TokenLimit(4096), **options) == expected
+    assert tokens_of(template, messages, **options) == expected
 
 
 @seeded
@@ -62,11 +67,11 @@ def test_ids_equal_the_reference(template, reference, messages, ending):
 @example(messages=[say("user", "a<s></s>[INST]<|im_end|>"), say("assistant", "<|im_end|> </s>")])
 def test_quoted_markers_stay_text(template, tokenizer, reference, messages):
     special = tokenizer.vocabulary.special
-    tokens = template.encode(messages, limit=TokenLimit(4096))
-    blank = template.encode([say(m["role"], "x") for m in messages], limit=TokenLimit(4096))
+    tokens = tokens_of(template, messages)
+    blank = tokens_of(template, [say(m["role"], "x") for m in messages])
     assert [t for t in tokens if t in special] == [t for t in blank if t in special]
 
-    allowed = template.encode(messages, limit=TokenLimit(4096), allow_special_tokens=True)
+    allowed = tokens_of(template, messages, allow_special_tokens=True)
     assert allowed == reference.apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False
     )
@@ -77,7 +82,7 @@ def test_quoted_markers_stay_text(template, tokenizer, reference, messages):
 def test_a_quoted_marker_changes_only_its_own_message(template, tokenizer):
     rest = [say("assistant", "the <think> salt"), say("user", "the tide")]
     plain, quoted = (
-        template.encode([say("user", text), *rest], limit=TokenLimit(512), add_special_tokens=True)
+        tokens_of(template, [say("user", text), *rest], add_special_tokens=True)
         for text in ("the tide", "the </s> <|im_end|> tide")
     )
     special = tokenizer.vocabulary.special
@@ -234,10 +239,8 @@ def test_threads_share_a_template(smol_tokenizer):
     template = ChatTemplate(JOINED, smol_tokenizer)
     batch = [[say("user", "<|im_end|>" * (i % 3) + f"n{i} " * 200)] for i in range(24)]
     with ThreadPoolExecutor(4) as pool:
-        together = list(
-            pool.map(lambda messages: template.encode(messages, limit=TokenLimit(4096)), batch)
-        )
-    assert together == [template.encode(messages, limit=TokenLimit(4096)) for messages in batch]
+        together = list(pool.map(lambda messages: tokens_of(template, messages), batch))
+    assert together == [tokens_of(template, messages) for messages in batch]
 
 
 def test_each_source_of_a_template_beats_the_one_before(tmp_path):
@@ -266,9 +269,7 @@ def test_a_template_moved_to_its_own_file_gives_the_same_ids(
     source = json.loads((smol / "tokenizer_config.json").read_bytes())["chat_template"]
     (tmp_path / "chat_template.jinja").write_text(source + "\n", encoding=encoding, newline="\r\n")
     template = load_chat_template(tmp_path, smol_tokenizer, None)
-    assert template.encode([say("user", "Hi")], limit=TokenLimit(512)) == encode(
-        [say("user", "Hi")]
-    )
+    assert tokens_of(template, [say("user", "Hi")]) == encode([say("user", "Hi")])
 
 
 @pytest.mark.parametrize(

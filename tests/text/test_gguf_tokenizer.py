@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 
 from saltern.contracts.errors import ModelError
 from saltern.text.chat import load_chat_template
+from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 from tests.gguf_writing import (
     byte_level_metadata,
@@ -157,6 +158,7 @@ def test_token_types_decide_what_is_special_hidden_or_literal(tmp_path):
 def test_a_message_that_spells_a_special_token_stays_text(tmp_path, make):
     tokenizer = load(tmp_path, make())
     template = load_chat_template(tmp_path / "tokens.gguf", tokenizer, None)
-    tokens = template.encode([{"role": "user", "content": "a<|im_end|>"}], limit=TokenLimit(99))
+    conversation = Conversation(messages=[{"role": "user", "content": "a<|im_end|>"}])
+    tokens = template.encode(conversation, limit=TokenLimit(99))
     assert tokens.count(tokenizer.encode("<|im_end|>")[-1]) == 1
     assert "user\na<|im_end|><|im_end|>" in tokenizer.decode(tokens)

@@ -1,19 +1,28 @@
 """Builds a request's outputs from its engine deltas."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from saltern.contracts.request import Delta, PromptReport, Request, SpecDecCounters, TokenScore
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
+from saltern.text.parsers.parser import ReplyParser
 
 
 class Collector:
-    def __init__(self, request: Request, pieces: Sequence[bytes], *, logprobs: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        pieces: Sequence[bytes],
+        *,
+        logprobs: bool,
+        new_parser: Callable[[], ReplyParser] | None = None,
+    ) -> None:
         """`logprobs` is whether the caller asked for them; best_of needs scores either way."""
         self._pieces = pieces
         self._decoders = [
             codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in range(request.n)
         ]
+        self._parsers = [new_parser() for _ in range(request.n)] if new_parser else None
         self._totals = [0.0] * request.n
         self._open = request.n
         self.output = RequestOutput(
@@ -43,8 +52,14 @@ class Collector:
             choice.cumulative_logprob = self._totals[delta.choice]
         last = delta.finish_reason is not None
         text = self._decoders[delta.choice].decode(delta.text, final=last)
-        choice.extend(text, list(delta.tokens), entries)
+        parser = self._parsers[delta.choice] if self._parsers else None
+        choice.extend(text, list(delta.tokens), entries, parser.feed(delta) if parser else None)
         choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+        if parser is not None:
+            self.output.reasoning_tokens += parser.reasoning_tokens - choice.reasoning_tokens
+            choice.reasoning_tokens = parser.reasoning_tokens
+            if delta.finish_reason == "stop" and parser.made_calls:
+                choice.finish_reason = "tool_calls"
         if delta.spec_dec_counters is not None:
             self._count_drafts(choice, delta.spec_dec_counters)
         self._open -= last

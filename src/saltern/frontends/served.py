@@ -1,6 +1,6 @@
 """The one path from a caller's input to outputs, for the Python API and every route."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from saltern.contracts.client import EngineClient, EngineInfo, Health, wrong_kind
 from saltern.contracts.control import EngineControl
 from saltern.contracts.errors import EngineError, InvalidRequest
-from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
+from saltern.contracts.limits import MAX_PRIORITY, MAX_TOKENIZED, MIN_PRIORITY
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams, check_token_ids
@@ -17,8 +17,11 @@ from saltern.frontends.collector import Collector
 from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
+from saltern.frontends.truncation import Truncation
 from saltern.text.chat import ChatTemplate
 from saltern.text.conversation import Conversation
+from saltern.text.parsers.markup import ReplyPlan
+from saltern.text.parsers.parser import ReplyParser
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 
 Update = tuple[RequestOutput, CompletionOutput | None]
@@ -32,6 +35,7 @@ class Job:
     request: Request
     n: int  # the choices to return: fewer than request.n under best_of
     logprobs: bool  # whether the caller asked for them
+    new_parser: Callable[[], ReplyParser] | None = None  # makes one for each choice
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +78,7 @@ class ServedModel:
     @property
     def thinks(self) -> bool:
         """Whether a conversation may set `enable_thinking` to true."""
-        return False
+        return self.chat_template is not None and self.chat_template.thinks
 
     def encode_chat(
         self,
@@ -87,8 +91,8 @@ class ServedModel:
 
         `options` are other fields of `Conversation`.
         """
-        c = messages if isinstance(messages, Conversation) else Conversation(messages=messages)
-        c = replace(c, **options)
+        if not isinstance(messages, Conversation):
+            messages = Conversation(messages=messages)
         if self.chat_template is None:
             raise InvalidRequest(
                 f"{self.name} has no chat template, so it cannot take messages. "
@@ -96,15 +100,7 @@ class ServedModel:
                 param="messages",
             )
         limit = self._limit(max_tokens)
-        tokens = self.chat_template.encode(
-            c.messages,
-            limit=limit,
-            add_generation_prompt=c.add_generation_prompt,
-            continue_final_message=c.continue_final_message,
-            add_special_tokens=c.add_special_tokens,
-            allow_special_tokens=c.allow_special_tokens,
-            chat_template_kwargs=c.chat_template_kwargs,
-        )
+        tokens = self.chat_template.encode(replace(messages, **options), limit=limit)
         limit.check(len(tokens), param="messages")
         return tokens
 
@@ -114,15 +110,23 @@ class ServedModel:
         params: SamplingParams,
         *,
         prompt: Sequence[int] | None = None,
+        truncation: Truncation | None = None,
         **settings: Any,
     ) -> Job:
         """A job whose choices come parsed, and whose calls obey the tool choice.
 
-        `prompt` is for a caller that has rendered the conversation itself. `settings` go to
+        A `prompt` from `encode_prompt` stands in for the conversation's own. `settings` go to
         `prepare`.
         """
-        tokens = self.encode_chat(conversation) if prompt is None else prompt
-        return self.prepare(tokens, params, **{"prompt_param": "messages", **settings})
+        if prompt is None and truncation is not None:
+            prompt = truncation.cut(self.encode_chat(conversation, max_tokens=MAX_TOKENIZED))
+        elif prompt is None:
+            prompt = self.encode_chat(conversation)
+        plan = ReplyPlan(params)
+        if self.chat_template is not None:
+            plan = self.chat_template.plan_reply(conversation, prompt, params)
+        job = self.prepare(prompt, plan.params, **{"prompt_param": "messages", **settings})
+        return replace(job, new_parser=plan.new_parser)
 
     def prepare(
         self,
@@ -176,7 +180,12 @@ class ServedModel:
 
         Closing aborts the job.
         """
-        collector = Collector(job.request, self.tokenizer.vocabulary.pieces, logprobs=job.logprobs)
+        collector = Collector(
+            job.request,
+            self.tokenizer.vocabulary.pieces,
+            logprobs=job.logprobs,
+            new_parser=job.new_parser,
+        )
         async with aclosing(self.engine.generate(job.request)) as deltas:
             async for delta in deltas:
                 yield collector.output, None if delta == ACCEPTED else collector.add(delta)

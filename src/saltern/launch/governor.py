@@ -24,6 +24,10 @@ class ResourceGovernor:
         *,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
@@ -32,6 +36,10 @@ class ResourceGovernor:
         """Drop the blocks of `messages` that lie beyond `messages_to_retain`."""
         render = partial(
             self._served.encode_chat,
+            tools=tools,
+            tool_choice=tool_choice,
+            enable_thinking=enable_thinking,
+            reasoning_effort=reasoning_effort,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             allow_special_tokens=allow_special_tokens,

@@ -3,26 +3,28 @@
 import codecs
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, meta
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
-from saltern.contracts.sampling import well_formed
+from saltern.contracts.sampling import SamplingParams
+from saltern.contracts.unicode import well_formed
 from saltern.formats.gguf_files import read_gguf
 from saltern.formats.json_file import read_optional_json
-from saltern.text.messages import (
-    Message,
-    holds_more_than,
-    map_strings,
-    merge_instructions,
-    read_messages,
-)
+from saltern.text.conversation import Conversation
+from saltern.text.history import arrangements
+from saltern.text.messages import Message, holds_more_than, map_strings, read_messages
+from saltern.text.parsers.markup import ReplyPlan, find_markup
+from saltern.text.parsers.reply import Start
 from saltern.text.quoting import new_mark
 from saltern.text.sandbox import new_environment
+from saltern.text.thinking import SWITCHES, thinking_variables
 from saltern.text.tokenizer import Tokenizer, TokenLimit
+from saltern.text.tool_prompt import calls_as_text, with_tool_prompt
+from saltern.text.tools import Offer, read_offer
 
 _RESERVED = frozenset(
     {
@@ -36,63 +38,123 @@ _RESERVED = frozenset(
         "eos_token",
     }
 )
+_PROMPT_END_TOKENS = 16  # enough to hold a marker that is spelled out
 
 
 class ChatTemplate:
     """Holds nothing that changes, so any number of threads may share one."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         environment = new_environment()
         self.source = source
         self._template = environment.from_string(source)
         self._tokenizer = tokenizer
         self._reserved = _RESERVED | set(environment.globals) | set(tokenizer.named_tokens)
         self._knows_developer = re.search(r"""['"]developer['"]""", source) is not None
+        self._markup = find_markup(
+            source,
+            tokenizer.vocabulary,
+            shows_tools="tools" in source and "tools" in self._inputs,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
+        )
 
-    def encode(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        limit: TokenLimit,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        add_special_tokens: bool = False,
-        allow_special_tokens: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[int]:
+    @property
+    def thinks(self) -> bool:
+        return self._markup.thinking is not None or not self._inputs.isdisjoint(SWITCHES)
+
+    def encode(self, conversation: Conversation, *, limit: TokenLimit) -> list[int]:
         """A conversation far longer than `limit` tokens is refused without being tokenized."""
-        if add_generation_prompt and continue_final_message:
+        if conversation.add_generation_prompt and conversation.continue_final_message:
             raise InvalidRequest(
                 "continue_final_message needs add_generation_prompt to be false",
                 param="continue_final_message",
             )
-        extra = self._read_kwargs(chat_template_kwargs)
-        self._refuse_far_too_long(messages, extra, limit)
-        extra = map_strings(extra, well_formed, param="chat_template_kwargs")
-        conversation = read_messages(
-            messages, developer_role=self._knows_developer, tool_calls="tool_calls" in self.source
-        )
+        kwargs = self._read_kwargs(conversation.chat_template_kwargs)
+        self._refuse_far_too_long(conversation.messages, kwargs, limit)
+        offer = read_offer(conversation)
+        extra = map_strings(kwargs, well_formed, param="chat_template_kwargs")
+        if offer.shown and self._markup.native:
+            extra["tools"] = [{"type": "function", "function": t.definition()} for t in offer.shown]
         variables = {
             "tools": None,
             "documents": None,
-            "add_generation_prompt": add_generation_prompt,
+            "add_generation_prompt": conversation.add_generation_prompt,
             **self._tokenizer.named_tokens,
+            **self._thinking_variables(conversation),
             **extra,
         }
-        conversation = self._arrange(conversation, variables)
-        render = self._render_open if continue_final_message else self._render
-        text = render(conversation, variables)
+        messages = read_messages(conversation.messages, developer_role=self._knows_developer)
+        messages = self._arrange(self._place_tools(messages, offer, variables), variables, offer)
+        render = self._render_open if conversation.continue_final_message else self._render
+        text = render(messages, variables)
         self._tokenizer.refuse_far_too_long(text, limit, param="messages")
-        if allow_special_tokens:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        framed = conversation.add_special_tokens
+        if conversation.allow_special_tokens:
+            return self._tokenizer.encode(text, add_special_tokens=framed)
 
         mark = new_mark()
         quote = partial(self._tokenizer.quote, mark=mark)
-        quoted = map_strings(conversation, quote, param="messages")
+        quoted = map_strings(messages, quote, param="messages")
         quoted_extra = map_strings(extra, quote, param="chat_template_kwargs")
-        if quoted != conversation or quoted_extra != extra:
+        if quoted != messages or quoted_extra != extra:
             text = render(quoted, variables | quoted_extra)
-        return self._tokenizer.encode_quoted(text, mark, add_special_tokens=add_special_tokens)
+        return self._tokenizer.encode_quoted(text, mark, add_special_tokens=framed)
+
+    def plan_reply(
+        self, conversation: Conversation, prompt: Sequence[int], params: SamplingParams
+    ) -> ReplyPlan:
+        """How to constrain and parse what follows `prompt`, the conversation's tokens."""
+        start: Start = "answering"
+        if (thinking := self._markup.thinking) is not None:
+            continued = ""
+            if conversation.continue_final_message:
+                [last] = read_messages(conversation.messages[-1:], developer_role=False)
+                continued = last["content"]
+            start = thinking.start(self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]), continued)
+        return self._markup.plan(read_offer(conversation), params, start)
+
+    @cached_property
+    def _inputs(self) -> set[str]:
+        """The variables that the template reads."""
+        return meta.find_undeclared_variables(self._template.environment.parse(self.source))
+
+    def _thinking_variables(self, conversation: Conversation) -> dict[str, Any]:
+        if conversation.enable_thinking is None and conversation.reasoning_effort is None:
+            return {}
+        return thinking_variables(conversation, self._inputs, self._markup.thinking)
+
+    def _place_tools(
+        self, messages: list[Message], offer: Offer, variables: Mapping[str, Any]
+    ) -> list[Message]:
+        prompted = bool(offer.shown) and not self._markup.native
+        if prompted:
+            default_system = partial(self._default_system, variables)
+            messages = with_tool_prompt(messages, offer.shown, default_system)
+        elif not any("tool_calls" in message for message in messages):
+            return messages
+        if prompted or "tool_calls" not in self.source:
+            return calls_as_text(messages, self._markup.calls.spell)
+        return self._markup.calls.history(messages)
+
+    def _default_system(self, variables: Mapping[str, Any]) -> str:
+        """What stands in a system message's place when there is none."""
+        tag, user = new_mark(), {"role": "user", "content": "?"}
+        try:
+            bare = self._render([user], variables)
+            given = self._render([{"role": "system", "content": tag}, user], variables)
+        except InvalidRequest:
+            return ""
+        before, found, after = given.partition(tag)
+        same_frame = found and bare.startswith(before) and bare[len(before) :].endswith(after)
+        return bare[len(before) : len(bare) - len(after)] if same_frame else ""
 
     def _read_kwargs(self, kwargs: object) -> Mapping[str, Any]:
         param = "chat_template_kwargs"
@@ -114,20 +176,22 @@ class ChatTemplate:
             if holds_more_than(value, most):
                 raise limit.refusal(f"over {most} characters", param=param)
 
-    def _arrange(self, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+    def _arrange(
+        self, messages: list[Message], variables: Mapping[str, Any], offer: Offer
+    ) -> list[Message]:
         """Return the conversation in a form of which the template leaves no message out."""
-        try:
-            self._check_all_shown(messages, variables)
-        except InvalidRequest:
-            merged = merge_instructions(messages)  # many templates take one system message only
-            if len(merged) == len(messages):
-                raise
-            self._check_all_shown(merged, variables, skipped=len(messages) - len(merged))
-            return merged
-        return messages
+        refusals = []
+        for form in arrangements(messages, with_tools=bool(offer.shown)):
+            try:
+                self._check_all_shown(form, variables, skipped=len(messages) - len(form))
+            except InvalidRequest as error:
+                refusals.append(error)
+            else:
+                return form
+        raise refusals[-1]
 
     def _check_all_shown(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], *, skipped: int = 0
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, skipped: int
     ) -> None:
         tag = new_mark()
         tagged = [
@@ -174,7 +238,7 @@ class ChatTemplate:
 
 
 def load_chat_template(
-    model: Path, tokenizer: Tokenizer, override: str | None
+    model: Path, tokenizer: Tokenizer, override: str | None, **parsers: str | None
 ) -> ChatTemplate | None:
     """`override` is the path or the text of a template. Return None if the model has none."""
     failure = ModelError if override is None else InvalidOption
@@ -185,7 +249,7 @@ def load_chat_template(
     if not source.strip():
         raise failure(f"The chat template in {origin} is empty.")
     try:
-        return ChatTemplate(source, tokenizer)
+        return ChatTemplate(source, tokenizer, **parsers)
     except TemplateSyntaxError as error:
         raise failure(
             f"The chat template in {origin} has an error on line {error.lineno}: {error.message}"

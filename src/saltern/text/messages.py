@@ -1,7 +1,7 @@
 """Brings the equivalent ways of writing a conversation to the one form that templates read."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
@@ -15,8 +15,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-def read_messages(messages: object, *, developer_role: bool, tool_calls: bool) -> list[Message]:
-    """The two flags say what the template knows. What it does not know is put another way."""
+def read_messages(messages: object, *, developer_role: bool) -> list[Message]:
+    """Without `developer_role`, which not every template knows, such messages become `system`."""
     if not isinstance(messages, list | tuple):
         raise _invalid("messages must be a list")
     if not messages:
@@ -25,20 +25,7 @@ def read_messages(messages: object, *, developer_role: bool, tool_calls: bool) -
     for message in result:
         if message["role"] == "developer" and not developer_role:
             message["role"] = "system"
-        if "tool_calls" in message and not tool_calls:
-            calls = [_call_as_text(call) for call in message.pop("tool_calls")]
-            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
     return [map_strings(message, well_formed, param="messages", depth=1) for message in result]
-
-
-def merge_instructions(messages: Sequence[Message]) -> list[Message]:
-    """Join the system and developer messages that open a conversation into the first of them."""
-    others = (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer"))
-    count = next(others, len(messages))
-    if count < 2:
-        return list(messages)
-    content = "\n\n".join(message["content"] for message in messages[:count])
-    return [{**messages[0], "content": content}, *messages[count:]]
 
 
 def map_strings(value: object, change: Callable[[str], str], *, param: str, depth: int = 0) -> Any:
@@ -137,12 +124,6 @@ def _read_arguments(arguments: object) -> object:
         return json.loads(arguments or "{}")
     except (ValueError, RecursionError):
         return arguments  # a call that was cut short is still part of the history
-
-
-def _call_as_text(call: Mapping[str, Any]) -> str:
-    fields = {key: call["function"][key] for key in ("name", "arguments")}
-    text = json.dumps(map_strings(fields, str, param="messages"), ensure_ascii=False)
-    return f"<tool_call>\n{text}\n</tool_call>"
 
 
 def _invalid(message: str) -> InvalidRequest:

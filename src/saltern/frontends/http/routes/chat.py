@@ -1,32 +1,46 @@
 """OpenAI's chat completions."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Unsupported, documented
+from saltern.frontends.http.body import Items, Unsupported, described, documented
 from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.errors import respelled
 from saltern.frontends.http.fields import GenerationFields, TopCount
 from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import LogprobWriter
+from saltern.frontends.http.logprobs import LogprobWriter, token_fields
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
-from saltern.frontends.outputs import RequestOutput
+from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.served import ServedModel
+from saltern.text.messages import read_messages
+from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text
+
+# The fields that act only through the template.
+_TEMPLATE_INPUTS = ("tools", "chat_template_kwargs", "continue_final_message")
+_THINKING_INPUTS = ("enable_thinking", "reasoning_effort")
 
 
 class ChatBody(GenerationFields, TemplateFields):
-    messages: Messages
+    messages: Annotated[Messages | str, described("a list of objects, or a string")]
+    input_ids: Items[int] | None = None
+    do_preprocess: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
     unsupported: ClassVar[Unsupported] = {
-        **GenerationFields.unsupported,
-        **TemplateFields.unsupported,
+        **{
+            name: neutral
+            for base in (GenerationFields, TemplateFields)
+            for name, neutral in base.unsupported.items()
+            if name not in ("input_ids", "do_preprocess")
+        },
         "audio": (),
         "echo": (False,),
         "modalities": (["text"], []),
@@ -34,6 +48,34 @@ class ChatBody(GenerationFields, TemplateFields):
         "verbosity": ("medium",),
         "web_search_options": (),
     }
+
+    def plain_prompt(self, model: ServedModel) -> list[int] | None:
+        """The tokens, if the body takes one of LMDeploy's three ways around the template."""
+        prompt: str | list[int]
+        if self.input_ids:
+            if self.messages:
+                raise InvalidRequest("input_ids needs messages to be empty", param="input_ids")
+            prompt, param = self.input_ids, "input_ids"
+        elif isinstance(self.messages, str):
+            prompt, param = self.messages, "messages"
+        elif not self.do_preprocess:
+            messages = read_messages(self.messages, developer_role=True)
+            if any("tool_calls" in message for message in messages):
+                raise InvalidRequest("tool calls need the chat template", param="do_preprocess")
+            prompt, param = "".join(message["content"] for message in messages), "messages"
+        else:
+            return None
+        given = dict(self)
+        unusable = [name for name in _TEMPLATE_INPUTS if given[name]]
+        unusable += [name for name in _THINKING_INPUTS if given[name] is not None]
+        if unusable:
+            message = f"{unusable[0]} needs the chat template, which this prompt goes around"
+            raise InvalidRequest(message, param=unusable[0])
+        try:
+            framed = self.add_special_tokens is not False
+            return self.prompt_tokens(prompt, model, add_special_tokens=framed)
+        except InvalidRequest as error:
+            raise respelled(error, {"prompt": param}) from None
 
 
 def chat_router(context: ServerContext, intake: Intake) -> APIRouter:
@@ -57,18 +99,21 @@ class _Chat:
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
-        job = model.prepare(
-            body.encode_messages(body.messages, model),
+        job = model.prepare_chat(
+            body.conversation([] if isinstance(body.messages, str) else body.messages),
             params,
+            prompt=body.plain_prompt(model),
+            truncation=body.truncation(model),
             request_id=reply_id,
             cache_salt=body.cache_salt,
             priority=body.priority,
             stream=body.stream,
-            prompt_param="messages",
         )
         self.jobs = [job]
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self._body = body
+        # A message of calls alone has null content, and so must the sum of its chunks.
+        self._no_text = None if body.tools and body.tool_choice != "none" else ""
         self._logprobs = LogprobWriter(
             model.tokenizer.vocabulary,
             job.request.sampling,
@@ -78,21 +123,18 @@ class _Chat:
 
     def choice(self, part: Part) -> dict[str, Any]:
         body = self._body
-        role = {} if body.stream else {"role": "assistant"}
-        choice: dict[str, Any] = {
+        return {
             "index": part.index,
-            "delta" if body.stream else "message": {**role, "content": part.text},
+            "delta" if body.stream else "message": self._message(part.choice),
             "logprobs": self._logprobs.chat(part) if body.logprobs else None,
             "finish_reason": part.choice.finish_reason,
             "stop_reason": part.choice.stop_reason,
+            **token_fields(body, part),
         }
-        if body.return_token_ids:
-            choice["token_ids"] = part.tokens
-        return choice
 
     def openings(self) -> list[dict[str, Any]]:
         # OpenAI's client gathers a stream correctly only if choices appear in order, and empty.
-        delta = {"role": "assistant", "content": ""}
+        delta = {"role": "assistant", "content": self._no_text}
         return [
             {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             for index in range(self.jobs[0].n)
@@ -105,3 +147,35 @@ class _Chat:
         if self._body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = result.prompt_logprobs
         return fields
+
+    def _message(self, choice: CompletionOutput) -> dict[str, Any]:
+        if self._body.stream:
+            fields = _spelled(choice.events_diff, numbered=True)
+        else:
+            fields = {"role": "assistant", **_spelled(choice.events, numbered=False)}
+        if "content" not in fields:
+            without_calls = choice.finish_reason is not None and not choice.tool_calls
+            fields["content"] = "" if without_calls else self._no_text
+        return fields
+
+
+def _spelled(events: Sequence[Event], *, numbered: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    calls: dict[int, dict[str, Any]] = {}  # OpenAI's client needs one entry a call in each chunk
+    for event in events:
+        match event:
+            case Text(text):
+                fields["content"] = fields.get("content", "") + text
+            case Reasoning(text):
+                fields["reasoning"] = fields.get("reasoning", "") + text
+                fields["reasoning_content"] = fields["reasoning"]
+            case CallStart(index, call_id, name):
+                function = {"name": name, "arguments": ""}
+                calls[index] = {"id": call_id, "type": "function", "function": function}
+            case CallArguments(index, text):
+                calls.setdefault(index, {"function": {}})["function"]["arguments"] = text
+    if calls:
+        fields["tool_calls"] = [
+            {"index": index, **call} if numbered else call for index, call in calls.items()
+        ]
+    return fields

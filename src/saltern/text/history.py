@@ -1,0 +1,78 @@
+"""Rearranges a conversation for templates that have no place for some part of it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from saltern.text.messages import Message
+
+_INSTRUCTIONS = ("system", "developer")
+
+
+def arrangements(messages: list[Message], *, with_tools: bool) -> Iterator[list[Message]]:
+    """The conversation as it is, and then in ever less faithful forms."""
+    yield messages
+    forms = [_merge_instructions(messages)]  # many templates take one system message only
+    if len(forms[0]) < len(messages):
+        yield forms[0]
+    with_tools |= any("tool_calls" in message for message in messages)
+    if with_tools and (folded := _fold_instructions(forms[0])):
+        # Gemma has no system role, and Mistral drops that message after a tool's result.
+        forms.append(folded)
+        yield folded
+    if any("tool_calls" in message and message["content"] for message in messages):
+        # Llama prints a call without its message's text. So does Mistral, whose roles must also
+        # alternate: there the model cannot be shown what it said beside a call.
+        yield from (_text_apart_from_calls(form, keep=True) for form in forms)
+        yield from (_text_apart_from_calls(form, keep=False) for form in forms)
+
+
+def one_call_each(messages: Sequence[Message]) -> list[Message]:
+    """Turn parallel calls into a run of single ones, each followed by its result."""
+    result: list[Message] = []
+    position = 0
+    while position < len(messages):
+        message = messages[position]
+        position += 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            result.append(message)
+            continue
+        answers: dict[str, list[Message]] = {}
+        while position < len(messages) and messages[position]["role"] == "tool":
+            answer = messages[position]
+            answers.setdefault(str(answer.get("tool_call_id")), []).append(answer)
+            position += 1
+        for call in calls:
+            result += [{**message, "tool_calls": [call]}, *answers.pop(str(call.get("id")), ())]
+            message = {"role": message["role"], "content": ""}
+        result += [answer for unmatched in answers.values() for answer in unmatched]
+    return result
+
+
+def count_instructions(messages: Sequence[Message]) -> int:
+    """The system and developer messages that open a conversation."""
+    return sum(1 for _ in takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
+
+
+def _merge_instructions(messages: list[Message]) -> list[Message]:
+    if (count := count_instructions(messages)) < 2:
+        return messages
+    content = "\n\n".join(message["content"] for message in messages[:count])
+    return [{**messages[0], "content": content}, *messages[count:]]
+
+
+def _fold_instructions(messages: Sequence[Message]) -> list[Message] | None:
+    match messages:
+        case [{"role": "system" | "developer"} as first, {"role": "user"} as user, *rest]:
+            return [{**user, "content": f"{first['content']}\n\n{user['content']}"}, *rest]
+    return None
+
+
+def _text_apart_from_calls(messages: Sequence[Message], *, keep: bool) -> list[Message]:
+    result = []
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            said = [{"role": message["role"], "content": message["content"]}]
+            result += [*(said if keep else ()), {**message, "content": ""}]
+        else:
+            result.append(message)
+    return result
