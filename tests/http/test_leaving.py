@@ -13,6 +13,8 @@ from tests.http.serving import (
     CHAT,
     COMPLETIONS,
     HELLO,
+    MESSAGES,
+    RESPONSES,
     SLOTS,
     parse_events,
     refusal,
@@ -61,6 +63,8 @@ def watched(smol_served):
         (CHAT, {"messages": HELLO}),
         (CHAT, {"messages": HELLO, "n": 4}),
         (COMPLETIONS, {"prompt": ["One", "Two", "Three"], "n": 2}),
+        (MESSAGES, {"messages": HELLO}),
+        (RESPONSES, {"input": "Hello"}),
     ],
 )
 def test_leaving_while_decoding(watched, path, fields, stream):
