@@ -12,8 +12,9 @@ from saltern.contracts.errors import ModelError
 from saltern.formats.checkpoint import CONFIG, Checkpoint, open_checkpoint
 from saltern.formats.json_file import read_json
 from saltern.formats.safetensors import MAX_HEADER_BYTES, read_tensors
+from saltern.formats.sentence_files import is_encoder
 from saltern.formats.tensor import ITEM_BYTES, Tensor
-from saltern.models.registry import build_model
+from saltern.models.registry import build_encoder, build_model
 
 _TOKENIZER = "tokenizer.json"
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
@@ -50,9 +51,9 @@ def from_folder(folder: Path, base: Checkpoint) -> dict[str, Tensor]:
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}.") from None
     as_served = replace(base, tensors=new.tensors)
-    own_model = build_model(new)
+    own_model = _build(new)
     try:
-        problem = "" if build_model(as_served) == own_model else _differences(base, new)
+        problem = "" if _build(as_served) == own_model else _differences(base, new)
     except ModelError as error:
         problem = f"{_differences(base, new)} {error}"
     if problem:
@@ -61,9 +62,14 @@ def from_folder(folder: Path, base: Checkpoint) -> dict[str, Tensor]:
     return _readable(as_served)
 
 
+def _build(checkpoint: Checkpoint) -> object:
+    """It checks each tensor that it uses. Two models are equal if they compute alike."""
+    return (build_encoder if is_encoder(checkpoint.config) else build_model)(checkpoint)
+
+
 def _readable(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """A model that builds uses no tensor of another type."""
-    build_model(checkpoint)
+    _build(checkpoint)
     return {name: each for name, each in checkpoint.tensors.items() if each.dtype in ITEM_BYTES}
 
 

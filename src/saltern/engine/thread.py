@@ -1,4 +1,4 @@
-"""An EngineHost: admits requests on its callers' threads, and steps an Engine on its own."""
+"""An EngineHost: admits requests on its callers' threads, and steps an engine on its own."""
 
 from __future__ import annotations
 
@@ -16,13 +16,11 @@ from typing import Any
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest
-from saltern.contracts.host import News, Sink
+from saltern.contracts.host import News, Sink, Work
 from saltern.contracts.management import ManagementCommand
-from saltern.contracts.request import Request
-from saltern.engine.core import Engine, Event
 from saltern.engine.editions import Editions
 from saltern.engine.queue_bound import QueueBound
-from saltern.engine.sequence import Group
+from saltern.engine.stepped import Events, Open, Stepped
 from saltern.engine.steward import Steward
 
 logger = logging.getLogger(__name__)
@@ -34,7 +32,7 @@ _Address = tuple[Sink, int]
 
 class EngineThread:
     def __init__(
-        self, engine: Engine, *, max_queued_requests: int = 1024, editions: Editions | None = None
+        self, engine: Stepped, *, max_queued_requests: int = 1024, editions: Editions | None = None
     ) -> None:
         self._engine = engine
         self._board = engine.board
@@ -44,11 +42,11 @@ class EngineThread:
         # generator at any moment, and its `put` is reentrant.
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         # The open requests, both ways. Only the engine's thread removes any.
-        self._groups: dict[_Address, Group] = {}
-        self._addresses: dict[Group, _Address] = {}
+        self._groups: dict[_Address, Open] = {}
+        self._addresses: dict[Open, _Address] = {}
         # Those that have left the inbox, in order: in the engine, or waiting for new weights.
-        self._started: dict[Group, None] = {}
-        self._parked: dict[Group, None] = {}
+        self._started: dict[Open, None] = {}
+        self._parked: dict[Open, None] = {}
         self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
@@ -69,7 +67,7 @@ class EngineThread:
             return "The engine runs in the process that this one was forked from. Load it here."
         return self._stopped
 
-    def submit(self, request: Request, sink: Sink, stream: int) -> None:
+    def submit(self, request: Work, sink: Sink, stream: int) -> None:
         if reason := self.why_stopped:
             raise EngineLost(reason)
         self._steward.check_awake(request)
@@ -155,20 +153,24 @@ class EngineThread:
         return answer
 
     def _between_steps(self, call: Callable[[], None]) -> None:
-        self._ask(lambda answer: answer.set_result(call())).result()
+        def work(answer: Future[None]) -> None:
+            call()
+            answer.set_result(None)
+
+        self._ask(work).result()
 
     def _obey(self, command: Command[Any], answer: Future[Any]) -> None:
         try:
             if isinstance(command, ManagementCommand):
                 self._steward.obey(command, answer)
             elif isinstance(command, CacheCommand):
-                self._engine.governor.obey(command, answer)
+                self._engine.obey(command, answer)
             else:
                 raise InvalidRequest(f"This engine has no command {type(command).__name__}.")
         except InvalidRequest as error:
             answer.set_exception(error)
 
-    def _admit(self, group: Group) -> None:
+    def _admit(self, group: Open) -> None:
         fate = self._steward.fate(group.request)
         if fate == "wait":
             self._parked[group] = None
@@ -177,7 +179,7 @@ class EngineThread:
         if fate == "abort":
             self._end([group])
 
-    def _start(self, group: Group) -> None:
+    def _start(self, group: Open) -> None:
         self._parked.pop(group, None)
         self._started[group] = None
         self._engine.add(group)
@@ -187,17 +189,17 @@ class EngineThread:
         for group in list(self._parked):
             self._admit(group)
 
-    def _end(self, groups: list[Group]) -> None:
+    def _end(self, groups: list[Open]) -> None:
         self._board.count("aborted_requests", len(groups))
         self._send([event for group in groups for event in self._engine.end(group)])
 
-    def _send(self, events: list[Event]) -> None:
+    def _send(self, events: Events) -> None:
         mail = self._mail(events)
         self._settle({group for group, _ in events if group.finished})
         for sink, news in mail.items():
             sink(news)
 
-    def _mail(self, events: list[Event]) -> dict[Sink, News]:
+    def _mail(self, events: Events) -> dict[Sink, News]:
         mail: defaultdict[Sink, News] = defaultdict(list)
         for group, item in events:
             sink, stream = self._addresses[group]
@@ -212,7 +214,7 @@ class EngineThread:
             self._board.count("aborted_requests")
             self._settle({group})
 
-    def _settle(self, ended: set[Group]) -> None:
+    def _settle(self, ended: set[Open]) -> None:
         """Post the load, before any caller can learn that its request has ended."""
         with self._lock:  # or `submit` could take an ended request for a queued one
             for group in ended:

@@ -23,8 +23,10 @@ from saltern.engine.disk.layout import Layout
 from saltern.engine.disk.store import DEFAULT_DISK_BYTES, Store, check_path, disk_blocks, open_store
 from saltern.engine.editions import Editions, open_edition
 from saltern.engine.memory import MemoryPlan, plan_memory
+from saltern.engine.stepped import Stepped
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.vocabulary import Vocabulary
+from saltern.launch.encoders import load_encoder
 from saltern.launch.manifest import Manifest
 from saltern.models.registry import build_model
 
@@ -51,14 +53,19 @@ def plan_disk(footprint: Footprint, options: EngineOptions) -> int:
 
 
 def open_disk(
-    runner: Runner, footprint: Footprint, options: EngineOptions, *, restarting: bool = False
+    runner: Runner,
+    footprint: Footprint,
+    options: EngineOptions,
+    *,
+    restarting: bool = False,
+    updated: bool = False,
 ) -> Store | None:
     if options.kv_disk is None:
         return None
     folder = Folder(Path(options.kv_disk), _layout(runner.fingerprint, footprint, options))
     key = load_key(cache_folder() / "kv-disk.key")
     size_bytes = options.kv_disk_size or DEFAULT_DISK_BYTES
-    return open_store(folder, size_bytes, runner, key, restarting=restarting)
+    return open_store(folder, size_bytes, runner, key, restarting=restarting, updated=updated)
 
 
 def _layout(fingerprint: str, footprint: Footprint, options: EngineOptions) -> Layout:
@@ -77,8 +84,12 @@ def load_engine(
     hang_timeout_s: float,
     home: Callable[[], Path],
     board: Board | None = None,
-) -> tuple[Engine, EngineInfo, Editions]:
+) -> tuple[Stepped, EngineInfo, Editions]:
     """After an update, this loads its weights, which are kept in the folder that `home` gives."""
+    if manifest.encoder:
+        return load_encoder(
+            checkpoint, options, progress, hang_timeout_s=hang_timeout_s, home=home, board=board
+        )
     edition = 0 if board is None else board.standing.edition
     weights, pack_folder = open_edition(checkpoint, edition, home)
     model = build_model(weights)
@@ -88,7 +99,9 @@ def load_engine(
         plan_disk(backend.footprint, options)  # before the weights are packed, which is slow
     runner = backend.load(plan.capacity, progress, pack_folder)
     try:
-        store = open_disk(runner, backend.footprint, options, restarting=restarting)
+        store = open_disk(
+            runner, backend.footprint, options, restarting=restarting, updated=edition > 0
+        )
     except InvalidOption:
         runner.close()
         raise

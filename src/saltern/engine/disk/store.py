@@ -6,7 +6,7 @@ import logging
 import os
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from saltern.backends.runner import Runner
@@ -72,13 +72,16 @@ def open_store(
     key: bytes,
     *,
     restarting: bool,
-    count_others: bool = True,
+    updated: bool = False,
 ) -> Store:
-    """Raises InvalidOption. But a full disk stops no engine, and no folder stops a restart."""
+    """Raises InvalidOption. But a full disk stops no engine, and no folder stops a restart.
+
+    Weights that were `updated` leave no room for other blocks, such as those of the old weights.
+    """
     blocks, trouble = disk_blocks(folder.layout, size_bytes), Trouble(folder.path)
     try:
         folder.open(_LOCK_PATIENCE_S)
-        others_bytes = folder.others_bytes() if count_others else 0
+        others_bytes = 0 if updated else folder.others_bytes()
         ledger, strays = _recover(folder, blocks, trouble)
     except OSError as error:
         folder.close()
@@ -87,7 +90,7 @@ def open_store(
             raise _unusable(folder.path, _TAKEN if taken else error.strerror) from None
         trouble.cannot_write(error)
         others_bytes, ledger, strays = 0, Ledger([]), set()
-    beside_others = None
+    beside_others = 0 if updated else None
     if others_bytes:
         beside_others = folder.layout.blocks_in(size_bytes - others_bytes)
         logger.warning(
@@ -110,13 +113,10 @@ def open_store(
 
 
 def reopen_store(closed: Store, runner: Runner) -> Store:
-    """The same folder for other weights. It never fails, and leaves no room for others' blocks."""
+    """The same folder for other weights. It never fails."""
     layout = closed.folder.layout.with_fingerprint(closed.runner.fingerprint, runner.fingerprint)
     folder = Folder(closed.folder.path, layout)
-    store = open_store(
-        folder, closed.size_bytes, runner, closed.key, restarting=True, count_others=False
-    )
-    return replace(store, blocks_beside_others=0)
+    return open_store(folder, closed.size_bytes, runner, closed.key, restarting=True, updated=True)
 
 
 def _unusable(path: Path, reason: str | None) -> InvalidOption:
