@@ -1,7 +1,8 @@
 """Turns a request's body into a typed value, or refuses it and names the field."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -90,9 +91,32 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
 
 def documented(kind: type[Body]) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads this body."""
-    schema = kind.model_json_schema()
-    content = {"application/json": {"schema": _inline(schema, schema.pop("$defs", {}))}}
-    return {"requestBody": {"required": True, "content": content}}
+    return cast(dict[str, Any], _Documented(kind))  # FastAPI only reads it
+
+
+class _Documented(Mapping[str, Any]):
+    """Built when it is first read, since the schemas of all bodies would delay every start."""
+
+    def __init__(self, kind: type[Body]) -> None:
+        self._kind = kind
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        schema = self._kind.model_json_schema()
+        content = {"application/json": {"schema": _inline(schema, schema.pop("$defs", {}))}}
+        return {"requestBody": {"required": True, "content": content}}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __or__(self, other: dict[str, Any]) -> dict[str, Any]:
+        return self._fields | other
 
 
 def _inline(schema: Any, definitions: Mapping[str, Any]) -> Any:
