@@ -1,7 +1,7 @@
 """Rearranges a conversation for templates that have no place for some part of it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from saltern.text.messages import Message
 
@@ -20,10 +20,10 @@ def arrangements(messages: list[Message], *, with_tools: bool) -> Iterator[list[
         forms.append(folded)
         yield folded
     if any("tool_calls" in message and message["content"] for message in messages):
-        # Llama prints a call without its message's text. So does Mistral, whose roles must also
-        # alternate: there the model cannot be shown what it said beside a call.
-        yield from (_text_apart_from_calls(form, keep=True) for form in forms)
-        yield from (_text_apart_from_calls(form, keep=False) for form in forms)
+        # Llama prints a call without its message's text. So does Mistral, which also wants no more
+        # than one text from the assistant between two of the user's.
+        yield from map(_text_apart_from_calls, forms)
+        yield from (_one_text_a_turn(_text_apart_from_calls(form)) for form in forms)
 
 
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
@@ -67,12 +67,26 @@ def _fold_instructions(messages: Sequence[Message]) -> list[Message] | None:
     return None
 
 
-def _text_apart_from_calls(messages: Sequence[Message], *, keep: bool) -> list[Message]:
+def _text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
     result = []
     for message in messages:
         if "tool_calls" in message and message["content"]:
-            said = [{"role": message["role"], "content": message["content"]}]
-            result += [*(said if keep else ()), {**message, "content": ""}]
+            said = {"role": message["role"], "content": message["content"]}
+            result += [said, {**message, "content": ""}]
         else:
             result.append(message)
+    return result
+
+
+def _one_text_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Join what the assistant says between two user messages into the last of its texts."""
+    result: list[Message] = []
+    for _, group in groupby(messages, key=lambda message: message["role"] == "user"):
+        turn = dict(enumerate(group))
+        said = [i for i, m in turn.items() if m["role"] == "assistant" and "tool_calls" not in m]
+        if said:
+            texts = [turn.pop(index)["content"] for index in said[:-1]]
+            last = turn[said[-1]]
+            turn[said[-1]] = {**last, "content": "\n\n".join([*texts, last["content"]])}
+        result += turn.values()
     return result

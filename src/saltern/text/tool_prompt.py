@@ -12,6 +12,7 @@ Spell = Callable[[str, str], str]
 """A call's text, from its name and its arguments."""
 
 _INSTRUCTION = "Call one of these functions when it helps:\n{tools}"
+_RESULT = "Result: {}"  # in tags, it is what a small model would write instead of a call
 # A model that was not trained to call, such as SmolLM2-360M, follows an example but not a rule.
 _EXAMPLE: Sequence[Message] = (
     {"role": "user", "content": "What time is it in Oslo?"},
@@ -43,7 +44,7 @@ def calls_as_text(messages: Sequence[Message], spell: Spell) -> list[Message]:
     for message in messages:
         role, texts = message["role"], [message["content"]]
         if role == "tool":
-            texts = [f"<tool_response>\n{texts[0]}\n</tool_response>"]
+            texts = [_RESULT.format(texts[0])]
         for call in message.get("tool_calls", ()):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             texts.append(spell(name, arguments if isinstance(arguments, str) else _json(arguments)))

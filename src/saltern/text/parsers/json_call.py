@@ -14,9 +14,9 @@ def call_object(name: str, arguments: str, key: str = "arguments") -> str:
     return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": {arguments}}}'
 
 
-def call_opening(name: str, key: str = "arguments") -> str:
+def call_opening(name: str) -> str:
     """`call_object` up to its arguments, as a fragment of a grammar."""
-    return text_fragment(call_object(name, "", key)[:-1])
+    return text_fragment(call_object(name, "")[:-1])
 
 
 async def read_call_object(reply: Reply) -> bool:

@@ -1,8 +1,9 @@
 """Llama 3: `{"name": ..., "parameters": {...}}`, as the whole reply or after `<|python_tag|>`."""
 
+from saltern.contracts.lark import text_fragment
 from saltern.text.history import one_call_each
 from saltern.text.parsers.format import CallFormat, CallGrammar
-from saltern.text.parsers.json_call import call_object, call_opening, read_call_object
+from saltern.text.parsers.json_call import call_object, read_call_object
 from saltern.text.parsers.reply import Reply
 from saltern.text.parsers.rules import Rules
 
@@ -23,9 +24,14 @@ async def _read(reply: Reply) -> None:
         more = await reply.copy_until(_TAG)
 
 
+def _call(name: str, arguments: str) -> str:
+    # Cut where JSON's tokens are. The lexer never backs up, and a JSON answer begins the same way.
+    pieces = ("{", '"name"', ":", " ", f'"{name}"', ",", " ", '"parameters"', ":", " ")
+    return f'{" ".join(map(text_fragment, pieces))} {arguments} "}}"'
+
+
 def _grammar(rules: Rules) -> CallGrammar:
-    call = rules.any_call(lambda name, rest: f'{call_opening(name, "parameters")} {rest} "}}"')
-    calls = rules.calls(call, "; ")
+    calls = rules.calls(rules.any_call(_call), "; ")
     forced = f"{rules.marker(_TAG)}? {calls}"
     return CallGrammar(forced, f"{forced} | {rules.marker(_TAG, after=_PROSE)} {calls} | {_PROSE}")
 

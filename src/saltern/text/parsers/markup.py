@@ -21,7 +21,6 @@ from saltern.text.parsers.think import MISTRAL_TAGS, THINK_TAGS
 from saltern.text.tools import Offer, Tool
 
 _DETECTORS = {
-    "harmony": harmony.found_in,
     "mistral": mistral.found_in,
     "hermes": hermes.found_in,
     "llama3": llama.found_in,
