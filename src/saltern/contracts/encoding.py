@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -70,7 +71,7 @@ class EncodeRequest:
         return 1
 
 
-class Encoded(Struct, frozen=True, array_like=True, tag=True):
+class Encoded(Struct, frozen=True, array_like=True, tag=10):
     """The rows of a request's next inputs, in order."""
 
     count: int
@@ -84,3 +85,11 @@ class EncoderClient(Protocol):
 
         Closing aborts the request.
         """
+
+
+async def only_rows(answer: AsyncGenerator[object, None]) -> AsyncGenerator[Encoded, None]:
+    """An engine's answer without its ACCEPTED, which only a stream has a use for."""
+    async with aclosing(answer):
+        async for item in answer:
+            if isinstance(item, Encoded):
+                yield item

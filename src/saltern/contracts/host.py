@@ -5,10 +5,14 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from saltern.contracts.control import Answer, Command
+from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, Request
 
-News = list[tuple[int, Delta | EngineError | InvalidRequest]]
+Work = Request | EncodeRequest  # an engine takes one kind, and answers with Delta or Encoded
+Item = Delta | Encoded | EngineError | InvalidRequest
+
+News = list[tuple[int, Item]]
 """Each item follows the number of its stream. An error is a stream's last."""
 
 Sink = Callable[[News], None]
@@ -23,7 +27,7 @@ def awaits_verdict(request: object) -> bool:
 class EngineHost(Protocol):
     """Any thread may call it, a sink included. No call waits for a step to end."""
 
-    def submit(self, request: Request, sink: Sink, stream: int) -> None:
+    def submit(self, request: Work, sink: Sink, stream: int) -> None:
         """Queue a request, or raise InvalidRequest, Overloaded, Asleep or EngineLost.
 
         `stream` is any number that this sink has not used before. To return is to accept: the

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
 from saltern.contracts.board import Board
+from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import Load
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import (
@@ -153,6 +156,9 @@ class Engine:
         self.abort(group)
         self._meter.flushed(group, deltas)
         return [(group, delta) for delta in deltas]
+
+    def obey(self, command: CacheCommand, answer: Future[Any]) -> None:
+        self.governor.obey(command, answer)
 
     def vacate(self) -> None:
         self._guide.close()

@@ -8,38 +8,42 @@ import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
 from saltern.contracts.control import Answer, Command
+from saltern.contracts.encoding import Encoded, EncodeRequest, only_rows
 from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow, SalternError
-from saltern.contracts.host import News, awaits_verdict
+from saltern.contracts.host import News, Work, awaits_verdict
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import ACCEPTED, Delta, Request
-from saltern.engine.core import Engine
 from saltern.engine.editions import Editions
+from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread
+
+_Item = Delta | Encoded | SalternError
 
 
 @dataclass(frozen=True, slots=True)
 class _Reader:
     stream: int
     loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Delta | SalternError] = field(default_factory=asyncio.Queue)
+    queue: asyncio.Queue[_Item] = field(default_factory=asyncio.Queue)
     backlog: Backlog = field(default_factory=Backlog)
 
 
-_Mail = list[tuple[_Reader, Delta | SalternError]]
+_Mail = list[tuple[_Reader, _Item]]
 
 
 class LocalEngine:
     """Usable from any event loop, and from several at once. Only `call` waits for a step to end.
 
-    It is its own EngineMonitor and EngineControl.
+    It is its own EngineMonitor, EngineControl and EncoderClient.
     """
 
     def __init__(
-        self, engine: Engine, *, max_queued_requests: int = 1024, editions: Editions | None = None
+        self, engine: Stepped, *, max_queued_requests: int = 1024, editions: Editions | None = None
     ) -> None:
         self.board = engine.board
         self.standing, self.holds = self.board.standing, self.board.holds
@@ -48,7 +52,13 @@ class LocalEngine:
         self._readers: dict[int, _Reader] = {}
         self.host = EngineThread(engine, max_queued_requests=max_queued_requests, editions=editions)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        return self._answer(request)
+
+    def encode(self, request: EncodeRequest) -> AsyncGenerator[Encoded, None]:
+        return only_rows(self._answer(request))
+
+    async def _answer(self, request: Work) -> AsyncGenerator[Any, None]:
         stream = next(self._streams)
         reader = self._readers[stream] = _Reader(stream, asyncio.get_running_loop())
         unfinished = 0
@@ -119,7 +129,7 @@ class LocalEngine:
                 for reader, _ in items:
                     self._drop(reader)
 
-    def _counted(self, reader: _Reader, item: Delta | SalternError) -> Delta | SalternError:
+    def _counted(self, reader: _Reader, item: _Item) -> _Item:
         """Count a delta here and not on its loop, which may be the very thing that is blocked."""
         try:
             if isinstance(item, Delta):

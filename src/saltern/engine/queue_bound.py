@@ -5,7 +5,7 @@ from collections import Counter
 
 from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
-from saltern.engine.sequence import Group
+from saltern.engine.stepped import Open
 
 _LONGEST_RETRY_S = 60
 
@@ -24,7 +24,7 @@ class QueueBound:
         board.set_open_requests(0)  # those of an earlier engine are submitted again
         board.tenants.clear("open_requests")
 
-    def check(self, group: Group, places: int, queue_time_s: float) -> None:
+    def check(self, group: Open, places: int, queue_time_s: float) -> None:
         """Raises Overloaded. `places` is the number of requests that need not queue."""
         tenant, queued = group.namespace.tenant, self._total - places
         if queued < self._max_queued or self._may_use_reserve(tenant, self._max_queued + places):
@@ -38,10 +38,10 @@ class QueueBound:
             retry_after_s=min(max(wait_s, 1), _LONGEST_RETRY_S),
         )
 
-    def enter(self, group: Group) -> None:
+    def enter(self, group: Open) -> None:
         self._change(group.namespace.tenant, 1)
 
-    def leave(self, group: Group) -> None:
+    def leave(self, group: Open) -> None:
         self._change(group.namespace.tenant, -1)
 
     def _may_use_reserve(self, tenant: str | None, room: int) -> bool:

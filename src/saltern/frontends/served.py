@@ -91,6 +91,7 @@ class ServedModel:
 
         `options` are other fields of `Conversation`.
         """
+        self.info.require("generator")
         if not isinstance(messages, Conversation):
             messages = Conversation(messages=messages)
         if self.chat_template is None:
@@ -150,7 +151,7 @@ class ServedModel:
         if not tokens:
             raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
         Namespace(cache_salt=cache_salt)  # checks it
-        _check_priority(priority)
+        check_priority(priority)
         sampling = params.resolve(
             self.defaults,
             vocab_size=self.info.vocab_size,
@@ -236,7 +237,7 @@ class ServedModel:
         return room
 
 
-def _check_priority(priority: object) -> None:
+def check_priority(priority: object) -> None:
     if type(priority) is not int or not MIN_PRIORITY <= priority <= MAX_PRIORITY:
         message = "priority must be an integer from -2**63 to 2**63 - 1"
         raise InvalidRequest(message, param="priority")

@@ -9,10 +9,12 @@ from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
+from saltern.launch.encoders import plan_encoder_backend
 from saltern.launch.preparing import find_supported, quantization_in_force
 from saltern.launch.progress import show_progress
 from saltern.launch.wiring import plan_backend, plan_disk
-from saltern.models.registry import build_model
+from saltern.models.encoder import Encoder
+from saltern.models.registry import build_encoder, build_model, is_encoder
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 
@@ -26,15 +28,18 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
 
-    source = find_supported(name, model_options.revision, show_progress)
+    source = find_supported(name, model_options, options, show_progress)
     supported = f"{name}: the architecture is supported"
     if source.is_file() or source == Path(name).absolute() or any(source.glob("*.safetensors")):
         checkpoint = open_checkpoint(source)
-        model = build_model(checkpoint)
+        model = (build_encoder if is_encoder(checkpoint.config) else build_model)(checkpoint)
         _show("Model", supported)
         if quantization := quantization_in_force(checkpoint, options):
             _show("Quantization", quantization)
-        _show_plan(source, model, options)
+        if isinstance(model, Encoder):
+            _show_encoder_plan(source, model, options)
+        else:
+            _show_plan(source, model, options)
     else:
         _show("Model", supported if source.is_dir() else f"{name}: on the hub, and not checked")
         _show("Memory plan", "needs the weights, which `saltern serve` downloads")
@@ -57,6 +62,24 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
     )
     if blocks := plan_disk(backend.footprint, options):
         _show("Disk cache", f"{options.kv_disk}: up to {blocks * capacity.block_size} tokens")
+
+
+def _show_encoder_plan(source: Path, model: Encoder, options: EngineOptions) -> None:
+    Tokenizer(source, vocab_size=model.vocab_size)  # checks it
+    if model.labels:
+        _show("Kind", f"a cross-encoder model: {model.width} label{'s' * (model.width > 1)}")
+    else:
+        steps = f"{' and '.join(model.pooling)} pooling{', normalized' * model.normalize}"
+        _show("Kind", f"an embedding model: {model.width} dimensions, {steps}")
+    _, plan = plan_encoder_backend(model, options)
+    limits = plan.limits
+    _show(
+        "Context",
+        f"{limits.max_seq_len} tokens an input; "
+        f"up to {limits.max_batch_size} inputs and {limits.max_num_tokens} tokens a step",
+    )
+    weights, scratch = format_size(plan.weight_bytes), format_size(plan.scratch_bytes)
+    _show("Memory plan", f"weights {weights}, scratch up to {scratch}")
 
 
 def _gpus() -> str:

@@ -8,15 +8,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from saltern import __version__
 from saltern.contracts.errors import EngineError, InvalidOption
+from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions, ServerOptions
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.frontends.served import ServedModel
 from saltern.launch.directory import Directory, Lease
 from saltern.launch.joining import Attachment, serve_model
 from saltern.launch.preparing import prepare_model
+from saltern.launch.progress import show_progress
 from saltern.launch.publishing import Publishing
 from saltern.launch.supervisor import Plan, Supervisor
 from saltern.launch.wiring import load_engine
@@ -29,6 +32,46 @@ class Hosted:
     directory: Directory | None  # a worker's
     stop: Callable[[str], None]  # fails open and later requests with this reason, at once
     wait: Callable[[], None]  # until what `stop` began is done
+
+
+def host(model: str, worker: object, options: Mapping[str, Any]) -> Hosted:
+    _check_names(options)
+    plan = Plan(
+        model=model,
+        model_options=ModelOptions.pick(options),
+        engine_options=EngineOptions.pick(options),
+        process_options=ProcessOptions.pick(options),
+        progress=show_progress,
+    )
+    if _wants_worker(worker, plan.process_options.frontends):
+        return in_a_worker(plan)
+    return in_this_process(plan)
+
+
+def _check_names(options: Mapping[str, object]) -> None:
+    # Accepting a key that guards nothing would be worse than refusing it.
+    if network := [each.name for each in ServerOptions.describe() if each.name in options]:
+        raise InvalidOption(
+            f"LLM serves no HTTP, so {', '.join(network)} would do nothing. Use `saltern serve`, "
+            "or run saltern.frontends.http.create_app(ServerContext(model=llm.served, "
+            "api_key=..., admin_key=...)) in your own web server."
+        )
+    sets = (ProcessOptions, ModelOptions, EngineOptions)
+    known = [option.name for each in sets for option in each.describe()]
+    if unknown := sorted(options.keys() - known):
+        raise InvalidOption(
+            f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
+        )
+
+
+def _wants_worker(asked: object, frontends: int) -> bool:
+    if asked is None:
+        return frontends > 1
+    if not isinstance(asked, bool):
+        raise InvalidOption(f"engine_in_worker_process must be True or False, got {asked!r}")
+    if frontends > 1 and not asked:
+        raise InvalidOption(f"frontends={frontends} needs engine_in_worker_process=True.")
+    return asked
 
 
 def in_this_process(plan: Plan) -> Hosted:
@@ -65,7 +108,9 @@ def in_this_process(plan: Plan) -> Hosted:
             leases.close()
 
     return Hosted(
-        served=serve_model(prepared.manifest, prepared.tokenizer, info, engine, engine, engine),
+        served=serve_model(
+            prepared.manifest, prepared.tokenizer, info, engine, engine, engine, engine
+        ),
         checkpoint=prepared.checkpoint,
         directory=None,
         stop=engine.stop,

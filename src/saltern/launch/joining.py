@@ -6,8 +6,10 @@ from pathlib import Path
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineClient, EngineInfo
 from saltern.contracts.control import EngineControl
+from saltern.contracts.encoding import EncoderClient
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.sampling import model_defaults
+from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.served import ServedModel
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, read_facts
@@ -23,8 +25,16 @@ def serve_model(
     engine: EngineClient,
     control: EngineControl,
     monitor: EngineMonitor,
+    encoder: EncoderClient,
 ) -> ServedModel:
-    template = manifest.chat_template
+    template = None
+    if manifest.chat_template is not None:
+        template = ChatTemplate(
+            manifest.chat_template,
+            tokenizer,
+            tool_call_parser=manifest.tool_call_parser,
+            reasoning_parser=manifest.reasoning_parser,
+        )
     return ServedModel(
         name=manifest.name,
         engine=engine,
@@ -32,8 +42,24 @@ def serve_model(
         monitor=monitor,
         info=info,
         tokenizer=tokenizer,
-        chat_template=None if template is None else ChatTemplate(template, tokenizer),
+        chat_template=template,
         defaults=model_defaults(manifest.generation_config),
+        encoder=_serve_encoder(manifest, tokenizer, info, encoder),
+    )
+
+
+def _serve_encoder(
+    manifest: Manifest, tokenizer: Tokenizer, info: EngineInfo, client: EncoderClient
+) -> ServedEncoder | None:
+    if info.encode_limits is None or info.output_size is None:
+        return None
+    return ServedEncoder(
+        client=client,
+        info=info,
+        limits=info.encode_limits,
+        width=info.output_size,
+        tokenizer=tokenizer,
+        prompt=manifest.prompt,
     )
 
 
@@ -51,7 +77,7 @@ class Attachment:
         """Call this once the first engine has loaded."""
         info = read_facts(self._directory.engine_info, EngineInfo)
         engine = self.engine
-        return serve_model(self.manifest, self._tokenizer, info, engine, engine, self.board)
+        return serve_model(self.manifest, self._tokenizer, info, engine, engine, self.board, engine)
 
 
 def _load_quietly(manifest: Manifest) -> Tokenizer:
@@ -60,6 +86,8 @@ def _load_quietly(manifest: Manifest) -> Tokenizer:
     level = text_logger.level
     text_logger.setLevel(logging.ERROR)
     try:
-        return Tokenizer(Path(manifest.source), vocab_size=manifest.vocab_size)
+        return Tokenizer(
+            Path(manifest.source), vocab_size=manifest.vocab_size, lower_case=manifest.lower_case
+        )
     finally:
         text_logger.setLevel(level)

@@ -8,49 +8,49 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
+import numpy as np
+import numpy.typing as npt
 
 from saltern.contracts.client import EngineClient, Health
+from saltern.contracts.encoding import EncodeLimits, EncodeRequest
 from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.options import (
     DEFAULT_MODEL,
-    EngineOptions,
-    ModelOptions,
-    ProcessOptions,
     Seconds,
-    ServerOptions,
 )
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.batch import Batch
-from saltern.frontends.cache_control import CacheControl, Conversation
+from saltern.frontends.cache_control import CacheControl
+from saltern.frontends.encoding import Inputs, Rows, Texts
 from saltern.frontends.kv_json import event_json
 from saltern.frontends.outputs import RequestOutput
-from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.served import Job, ServedModel, check_priority
 from saltern.launch.blocking import run_blocking
 from saltern.launch.governor import ResourceGovernor
 from saltern.launch.hosting import (
-    Hosted,
     attach_info,
-    in_a_worker,
+    host,
     in_anothers_worker,
-    in_this_process,
 )
-from saltern.launch.progress import show_progress
 from saltern.launch.snapshots import snapshots
-from saltern.launch.supervisor import Plan
+from saltern.text.conversation import Conversation
+from saltern.text.inputs import Cut
 
 Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads a hub id, a folder or a GGUF file, and generates from it. Any thread may call it.
+    """Loads a hub id, a folder or a GGUF file, and runs it. Any thread may call it.
 
     The keywords are the options of `saltern serve`, but for those that need a port.
     `attach_to` shares another process's engine, given its `multi_frontend_attach_info()`.
@@ -65,7 +65,7 @@ class LLM:
         **options: Any,
     ) -> None:
         if attach_to is None:
-            self._hosted = _host(os.fspath(model), engine_in_worker_process, options)
+            self._hosted = host(os.fspath(model), engine_in_worker_process, options)
         elif options or model != DEFAULT_MODEL or engine_in_worker_process is not None:
             raise InvalidOption("attach_to takes no model and no options: its engine has them.")
         else:
@@ -101,9 +101,9 @@ class LLM:
         return self._hosted.checkpoint.config
 
     @property
-    def encode_limits(self) -> None:
-        """The limits of an encoder. A model that generates has none."""
-        return None
+    def encode_limits(self) -> EncodeLimits | None:
+        """What one step of an encoder holds. A model that generates has no such limits."""
+        return self.served.info.encode_limits
 
     @property
     def engine_in_worker_process(self) -> bool:
@@ -159,16 +159,19 @@ class LLM:
 
     @property
     def resource_governor(self) -> ResourceGovernor:
+        self.served.info.require("generator")
         return ResourceGovernor(self.served)
 
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The size of the cache in memory, under TensorRT-LLM's names."""
+        self.served.info.require("generator")
         load = run_blocking(self.engine.load())
         blocks, size = load.total_kv_blocks, load.kv_block_size
         return {"maxNumBlocks": blocks, "tokensPerBlock": size, "maxNumTokens": blocks * size}
 
     def get_kv_cache_load(self) -> dict[str, Any]:
         """The blocks that live requests hold, under TensorRT-LLM's names. It never waits."""
+        self.served.info.require("generator")
         load = run_blocking(self.engine.load())
         totals = {
             "timestampUnixNanos": time.time_ns(),
@@ -180,7 +183,7 @@ class LLM:
 
     def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """The cache's events since the last call. If there are none, wait `timeout` seconds."""
-        self._check_open()
+        self._check_generator()
         try:
             wait_s = 0.0 if timeout is None else Seconds(0).check(timeout)
         except ValueError as error:
@@ -198,7 +201,7 @@ class LLM:
         priority: int = 0,
     ) -> list[RequestOutput]:
         """Continue one prompt (text or token ids) or a list of them. Always returns a list."""
-        self._check_open()
+        self._check_generator()
         single = isinstance(prompts, str) or _holds(prompts, Integral)
         batch = _batch(prompts, "prompts", single=single)
         jobs = [
@@ -209,37 +212,46 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         params: Params = None,
         *,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
         priority: int = 0,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them. Always returns a list."""
-        self._check_open()
+        self._check_generator()
         batch = _batch(messages, "messages", single=not _holds(messages, list, tuple))
         jobs = []
-        for conversation, each in zip(batch, _spread(params, len(batch)), strict=True):
-            prompt = self.served.encode_chat(
-                conversation,
+        for history, each in zip(batch, _spread(params, len(batch)), strict=True):
+            conversation = Conversation(
+                messages=history,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                enable_thinking=enable_thinking,
+                reasoning_effort=reasoning_effort,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 allow_special_tokens=allow_special_tokens,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            job = self.served.prepare(
-                prompt,
+            job = self.served.prepare_chat(
+                conversation,
                 each,
                 request_id=_new_id(),
                 cache_salt=cache_salt,
                 tenant=_tenant(tenant),
                 priority=priority,
-                prompt_param="messages",
             )
             jobs.append(job)
         return self._complete(jobs)
@@ -257,7 +269,7 @@ class LLM:
 
         An item never changes once yielded, and its diffs hold only what is new in it.
         """
-        self._check_open()
+        self._check_generator()
         (each,) = _spread(params, 1)
         job = await asyncio.to_thread(
             self._completion_job, prompt, each, cache_salt, tenant, priority, stream=True
@@ -265,6 +277,57 @@ class LLM:
         async with aclosing(snapshots(self.served.stream(job))) as outputs:
             async for output in outputs:
                 yield output
+
+    def encode(
+        self,
+        texts: Inputs,
+        *,
+        dimensions: int | None = None,
+        add_special_tokens: bool = True,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Literal["left", "right"] = "right",
+        use_activation: bool | None = None,
+        tenant: Tenant | str | None = None,
+        priority: int = 0,
+    ) -> npt.NDArray[np.float32]:
+        """A row for each text or list of token ids: its embedding, or a score for each label."""
+        self._check_open()
+        request = self.served.require_encoder().prepare(
+            texts,
+            Cut(tokens=truncate_prompt_tokens, side=truncation_side),
+            request_id=_new_id(),
+            param="texts",
+            add_special_tokens=add_special_tokens,
+            dimensions=dimensions,
+            activation=use_activation,
+        )
+        rows = self._encode(request, tenant, priority)
+        return np.frombuffer(rows.data, np.float32).reshape(-1, rows.width)
+
+    def score(
+        self,
+        queries: Texts,
+        documents: Texts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Literal["left", "right"] = "right",
+        use_activation: bool | None = None,
+        tenant: Tenant | str | None = None,
+        priority: int = 0,
+    ) -> npt.NDArray[np.float32]:
+        """Score each document against one query, or its own. Several labels give each a row."""
+        self._check_open()
+        scoring = self.served.require_encoder().prepare_scores(
+            queries,
+            documents,
+            Cut(tokens=truncate_prompt_tokens, side=truncation_side),
+            request_id=_new_id(),
+            params=("queries", "documents"),
+            activation=use_activation,
+        )
+        rows = self._encode(scoring.request, tenant, priority)
+        scores = np.array(scoring.scores(rows), np.float32)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory. Open and later calls raise `EngineError`."""
@@ -279,6 +342,15 @@ class LLM:
         error = self.fatal_error
         if error is not None or self._shutdown_started:
             raise EngineError(_why_stopped(error)) from error
+
+    def _check_generator(self) -> None:
+        self._check_open()
+        self.served.info.require("generator")
+
+    def _encode(self, request: EncodeRequest, tenant: Tenant | str | None, priority: int) -> Rows:
+        check_priority(priority)
+        request = replace(request, tenant=_tenant(tenant), priority=priority, admitted=True)
+        return run_blocking(self.served.require_encoder().run(request))
 
     def _complete(self, jobs: Sequence[Job]) -> list[RequestOutput]:
         """A call that blocks waits its turn, however long the queue is."""
@@ -304,46 +376,6 @@ class LLM:
             stream=stream,
             default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
         )
-
-
-def _host(model: str, worker: object, options: Mapping[str, Any]) -> Hosted:
-    _check_names(options)
-    plan = Plan(
-        model=model,
-        model_options=ModelOptions.pick(options),
-        engine_options=EngineOptions.pick(options),
-        process_options=ProcessOptions.pick(options),
-        progress=show_progress,
-    )
-    if _wants_worker(worker, plan.process_options.frontends):
-        return in_a_worker(plan)
-    return in_this_process(plan)
-
-
-def _check_names(options: Mapping[str, object]) -> None:
-    # Accepting a key that guards nothing would be worse than refusing it.
-    if network := [each.name for each in ServerOptions.describe() if each.name in options]:
-        raise InvalidOption(
-            f"LLM serves no HTTP, so {', '.join(network)} would do nothing. Use `saltern serve`, "
-            "or run saltern.frontends.http.create_app(ServerContext(model=llm.served, "
-            "api_key=..., admin_key=...)) in your own web server."
-        )
-    sets = (ProcessOptions, ModelOptions, EngineOptions)
-    known = [option.name for each in sets for option in each.describe()]
-    if unknown := sorted(options.keys() - known):
-        raise InvalidOption(
-            f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
-        )
-
-
-def _wants_worker(asked: object, frontends: int) -> bool:
-    if asked is None:
-        return frontends > 1
-    if not isinstance(asked, bool):
-        raise InvalidOption(f"engine_in_worker_process must be True or False, got {asked!r}")
-    if frontends > 1 and not asked:
-        raise InvalidOption(f"frontends={frontends} needs engine_in_worker_process=True.")
-    return asked
 
 
 def _why_stopped(error: BaseException | None) -> str:

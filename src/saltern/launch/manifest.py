@@ -18,7 +18,12 @@ class Manifest:
     vocab_size: int
     eos_token_ids: list[int]
     chat_template: str | None  # its text
+    tool_call_parser: str | None = None  # None is found from the template
+    reasoning_parser: str | None = None
     generation_config: Mapping[str, Any]  # empty if it is turned off
+    encoder: bool = False
+    lower_case: bool = False  # of an encoder's texts, like the next
+    prompt: str = ""  # goes before each
 
 
 _Facts = TypeVar("_Facts", Manifest, EngineInfo)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.contracts.progress import Progress
 from saltern.contracts.sampling import SamplingParams, model_defaults
@@ -22,11 +23,17 @@ from saltern.formats.json_file import read_json
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, write_facts
 from saltern.launch.parent import Parent, unwinding_on_sigterm
-from saltern.models.registry import build_model, check_supported
+from saltern.models.registry import build_encoder, build_model, check_supported, is_encoder
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+# An encoder refuses every other option, and so each new one until it is listed here.
+_ENCODER_OPTIONS = {
+    *("served_model_name", "revision", "quantization", "arithmetic", "threads"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_queued_requests"),
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,12 +62,25 @@ def main(parent: Parent) -> int:
 def prepare_model(
     name: str, model_options: ModelOptions, engine_options: EngineOptions, progress: Progress
 ) -> Prepared:
-    find_supported(name, model_options.revision, progress)
+    find_supported(name, model_options, engine_options, progress)
     source = find_model(name, revision=model_options.revision, progress=progress)
     checkpoint = open_checkpoint(source)
+    if is_encoder(checkpoint.config):
+        return _prepare_encoder(name, checkpoint, model_options, engine_options)
     model = build_model(checkpoint)
     tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
-    chat_template = load_chat_template(source, tokenizer, model_options.chat_template)
+    chat_template = load_chat_template(
+        source,
+        tokenizer,
+        model_options.chat_template,
+        tool_call_parser=model_options.tool_call_parser,
+        reasoning_parser=model_options.reasoning_parser,
+    )
+    if chat_template is None and (model_options.tool_call_parser or model_options.reasoning_parser):
+        raise InvalidOption(
+            f"--tool-call-parser and --reasoning-parser need a chat template, and {name} has none. "
+            "Set --chat-template too."
+        )
     eos_token_ids = checkpoint.eos_token_ids
     if tokenizer.eos_token_id is not None:
         eos_token_ids |= {tokenizer.eos_token_id}
@@ -71,17 +91,56 @@ def prepare_model(
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(eos_token_ids),
         chat_template=None if chat_template is None else chat_template.source,
+        tool_call_parser=model_options.tool_call_parser,
+        reasoning_parser=model_options.reasoning_parser,
         generation_config=_generation_config(checkpoint, model_options),
     )
     return Prepared(manifest=manifest, checkpoint=checkpoint, tokenizer=tokenizer)
 
 
-def find_supported(name: str, revision: str | None, progress: Progress) -> Path:
+def _prepare_encoder(
+    name: str, checkpoint: Checkpoint, model_options: ModelOptions, engine_options: EngineOptions
+) -> Prepared:
+    model, folder = build_encoder(checkpoint), checkpoint.folder
+    manifest = Manifest(
+        name=model_options.served_model_name or name,
+        source=str(folder),
+        quantization=quantization_in_force(checkpoint, engine_options),
+        vocab_size=model.vocab_size,
+        eos_token_ids=[],
+        chat_template=None,
+        generation_config={},
+        encoder=True,
+        lower_case=model.lower_case,
+        prompt=model.prompt,
+    )
+    tokenizer = Tokenizer(folder, vocab_size=model.vocab_size, lower_case=model.lower_case)
+    return Prepared(manifest=manifest, checkpoint=checkpoint, tokenizer=tokenizer)
+
+
+def find_supported(
+    name: str, model_options: ModelOptions, engine_options: EngineOptions, progress: Progress
+) -> Path:
     """Find a model without downloading any weights, and check a folder's architecture."""
-    source = find_model(name, revision=revision, weights=False, progress=progress)
+    source = find_model(name, revision=model_options.revision, weights=False, progress=progress)
     if source.is_dir():
-        check_supported(read_json(source / "config.json"))
+        config = read_json(source / "config.json")
+        check_supported(config, source)
+        if is_encoder(config):
+            _check_encoder_options(name, model_options, engine_options)
     return source
+
+
+def _check_encoder_options(name: str, *sets: ModelOptions | EngineOptions) -> None:
+    """Refuse what only a generator could honour. To turn such a thing off is to ask for nothing."""
+    for options in sets:
+        for option in options.describe():
+            value = vars(options)[option.name]
+            if option.name not in _ENCODER_OPTIONS and value not in (option.default, "none", False):
+                raise InvalidOption(
+                    f"{option.name} ({option.flag}) needs a text generation model, but {name} is "
+                    "an encoder, which has no KV cache and holds no chat. Leave it unset."
+                )
 
 
 def quantization_in_force(checkpoint: Checkpoint, options: EngineOptions) -> str | None:

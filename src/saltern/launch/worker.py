@@ -12,7 +12,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions
-from saltern.engine.core import Engine
+from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.vocabulary import Vocabulary
@@ -66,7 +66,7 @@ def main(parent: Parent) -> int:
     return 1  # only a failure ends that thread
 
 
-def _flush_and_end(engine: Engine) -> None:
+def _flush_and_end(engine: Stepped) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     engine.flush_disk(_FLUSH_S)
     signal.raise_signal(signal.SIGTERM)

@@ -5,11 +5,14 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo, Health, Load
 from saltern.contracts.control import Answer, Command
+from saltern.contracts.encoding import Encoded, EncodeRequest, only_rows
 from saltern.contracts.errors import SHUT_DOWN, EngineLost
+from saltern.contracts.host import Work
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import Delta, Request
 from saltern.transport.connection import Connection
@@ -32,10 +35,16 @@ class SocketEngine:
         self._fingerprint: str | None = None  # of the first engine
         self._closed: str | None = None  # why
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        return self._answer(request)
+
+    def encode(self, request: EncodeRequest) -> AsyncGenerator[Encoded, None]:
+        return only_rows(self._answer(request))
+
+    async def _answer(self, request: Work) -> AsyncGenerator[Any, None]:
         async with (
             self._connected() as connection,
-            aclosing(connection.generate(request)) as deltas,
+            aclosing(connection.answer(request)) as deltas,
         ):
             async for delta in deltas:
                 yield delta

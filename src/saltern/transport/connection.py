@@ -8,12 +8,15 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.control import Answer, Command
+from saltern.contracts.encoding import Encoded
 from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow, SalternError
-from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.contracts.host import Work
+from saltern.contracts.request import ACCEPTED, Delta
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
 from saltern.transport.messages import (
@@ -36,7 +39,7 @@ _REDIAL_S = 0.02
 class _Stream:
     open_choices: int
     accepted: bool = False
-    queue: asyncio.Queue[Delta | SalternError] = field(default_factory=asyncio.Queue)
+    queue: asyncio.Queue[Delta | Encoded | SalternError] = field(default_factory=asyncio.Queue)
     backlog: Backlog = field(default_factory=Backlog)
 
 
@@ -69,7 +72,7 @@ class Connection:
         assert self._info is not None
         return self._info
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def answer(self, request: Work) -> AsyncGenerator[Any, None]:
         """Call it after `greeting`. If the engine goes, EngineLost follows all that it had sent."""
         self._check_open()
         number, unfinished = next(self._numbers), request.open_choices

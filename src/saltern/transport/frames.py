@@ -4,7 +4,7 @@ import struct
 
 from saltern.contracts.errors import EngineError
 
-VERSION = 2
+VERSION = 3
 """Rises with any change to the frames, the messages, or the contracts that they carry."""
 
 MAX_FRAME_BYTES = 256 * 2**20  # enough to resume 128 choices of 400,000 tokens each

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.request import ACCEPTED, Delivered, Delta, Request, Resume, SpecDecCounters
 
 
@@ -47,3 +48,24 @@ class Journal:
         if delta.spec_dec_counters is not None:
             self._drafts[choice] = delta.spec_dec_counters
         return delta
+
+
+class RowJournal:
+    """The same for an encoder's request. Its rows come in order, so a count is enough."""
+
+    def __init__(self, request: EncodeRequest) -> None:
+        self.accepted = False
+        self._request = request
+        self._rows = request.resume or 0
+
+    def next_try(self, *, suspect: bool) -> EncodeRequest:
+        if not self.accepted and not suspect:
+            return self._request
+        return replace(self._request, resume=self._rows, suspect=suspect)
+
+    def record(self, item: Delta | Encoded) -> Encoded | None:
+        self.accepted = True
+        if isinstance(item, Delta):  # ACCEPTED
+            return None
+        self._rows += item.count
+        return item

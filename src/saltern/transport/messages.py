@@ -11,7 +11,9 @@ from msgspec.msgpack import Decoder, encode
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.control import Answer, Command
+from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import EngineError, InvalidRequest, Overloaded, SalternError
+from saltern.contracts.host import Work
 from saltern.contracts.management import ManagementCommand
 from saltern.contracts.request import Delta, Grammar, Request
 from saltern.transport.frames import ProtocolError, pack_frame
@@ -26,6 +28,7 @@ class Submit(Struct, array_like=True, tag=1):
     stream: int  # higher than any before it on this connection
     request: Raw  # a Request without its lists
     lists: bytes | None  # None means those of the previous request
+    encoding: bool = False  # it is an EncodeRequest, which has no lists
 
 
 class Abort(Struct, array_like=True, tag=2):
@@ -50,7 +53,7 @@ class Hello(Struct, array_like=True, tag=3):
     info: EngineInfo
 
 
-class Failure(Struct, array_like=True):
+class Failure(Struct, array_like=True, tag=9):
     kind: Literal["invalid", "overloaded", "failed"]
     message: str
     param: str | None = None
@@ -72,7 +75,7 @@ class Failure(Struct, array_like=True):
         return EngineError(self.message)
 
 
-Item = tuple[int, Delta | Failure | None]
+Item = tuple[int, Delta | Encoded | Failure | None]
 """A stream's number and its news. None means accepted, and a quick delta can overtake it."""
 
 
@@ -111,7 +114,7 @@ class _Lists(Struct, frozen=True):
 _FROM_CLIENT: Decoder[FromClient] = Decoder(FromClient)
 _FROM_ENGINE: Decoder[FromEngine] = Decoder(FromEngine)
 _COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand | ManagementCommand)
-_REQUEST, _LISTS = Decoder(Request), Decoder(_Lists)
+_REQUEST, _LISTS, _ENCODING = Decoder(Request), Decoder(_Lists), Decoder(EncodeRequest)
 
 
 def pack(message: Struct) -> bytes:
@@ -174,7 +177,9 @@ class RequestWriter:
     def __init__(self) -> None:
         self._lists = _Lists()
 
-    def pack(self, stream: int, request: Request) -> bytes:
+    def pack(self, stream: int, request: Work) -> bytes:
+        if isinstance(request, EncodeRequest):  # its limits keep it far below the size of a frame
+            return pack(Submit(stream, Raw(encode(request)), None, encoding=True))
         sampling = request.sampling
         lists = _Lists(*(getattr(sampling, name) for name in _Lists.__struct_fields__))
         try:
@@ -196,10 +201,12 @@ class RequestReader:
     def __init__(self) -> None:
         self._lists: _Lists | bytes = _Lists()  # bytes for as long as they do not decode
 
-    def unpack(self, message: Submit) -> Request:
+    def unpack(self, message: Submit) -> Work:
         if message.lists is not None:
             self._lists = message.lists
         try:
+            if message.encoding:
+                return _ENCODING.decode(message.request)
             if isinstance(self._lists, bytes):
                 self._lists = _LISTS.decode(self._lists)
             return self._lists.put_in(_REQUEST.decode(message.request))

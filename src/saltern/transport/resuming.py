@@ -4,13 +4,15 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
-from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.contracts.host import Work
+from saltern.contracts.request import ACCEPTED, Request
 from saltern.transport.blame import Blame
 from saltern.transport.client import SocketEngine
-from saltern.transport.journal import Journal
+from saltern.transport.journal import Journal, RowJournal
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +25,10 @@ class ResumingEngine(SocketEngine):
     It raises EngineLost only once no engine is to come.
     """
 
-    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def _answer(self, request: Work) -> AsyncGenerator[Any, None]:
         return self._resumed(request) if request.fingerprint else self._pinned(request)
 
-    async def _pinned(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def _pinned(self, request: Work) -> AsyncGenerator[Any, None]:
         """Keep a request to one set of weights, since the next engine may have others."""
         self._check_running()  # a forked copy of this process must not touch its holds
         with self.holds.weights() as fingerprint:  # empty if no engine has loaded yet
@@ -35,8 +37,9 @@ class ResumingEngine(SocketEngine):
                 async for delta in deltas:
                     yield delta
 
-    async def _resumed(self, request: Request) -> AsyncGenerator[Delta, None]:
-        journal, blame = Journal(request), Blame(request.key, self.processes().deaths)
+    async def _resumed(self, request: Work) -> AsyncGenerator[Any, None]:
+        journal = Journal(request) if isinstance(request, Request) else RowJournal(request)
+        blame = Blame(request.key, self.processes().deaths)
         while True:
             try:
                 async with self._connected() as connection:
@@ -46,7 +49,7 @@ class ResumingEngine(SocketEngine):
                         connection.report_given_up()
                         raise EngineError(verdict)
                     attempt = journal.next_try(suspect=blame.suspect)
-                    async with aclosing(connection.generate(attempt)) as deltas:
+                    async with aclosing(connection.answer(attempt)) as deltas:
                         async for delta in deltas:
                             if delta is not ACCEPTED:
                                 blame.note_progress()

@@ -14,7 +14,6 @@ from saltern.contracts.encoding import EncodeRequest
 from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.encoding import Rows, ServedEncoder
-from saltern.frontends.http.access import caller_of
 from saltern.frontends.http.body import Body, Unsupported
 from saltern.frontends.http.call import check_model
 from saltern.frontends.http.connection import while_connected
@@ -22,6 +21,7 @@ from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
+from saltern.frontends.http.ticket import Ticket
 from saltern.text.inputs import Cut
 
 
@@ -67,11 +67,19 @@ async def answer_with_rows(
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
     Namespace(cache_salt=body.cache_salt)  # checks it
+    ticket = Ticket(request, model)
     reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
     spelling = await lanes.run(size_bytes, partial(prepare, body, encoder, reply_id))
-    work = replace(spelling.request, tenant=caller_of(request).tenant, priority=body.priority)
+    work = replace(
+        spelling.request,
+        tenant=ticket.tenant,
+        priority=body.priority,
+        fingerprint=ticket.fingerprint,
+        created_s=ticket.created_s,
+    )
     note(request.scope, reply_id=reply_id)
     rows = await while_connected(request.receive, encoder.run(work))
+    ticket.release()
     tokens = sum(work.lengths)
     note(request.scope, prompt_tokens=tokens)
     head = {
@@ -79,7 +87,7 @@ async def answer_with_rows(
         "object": "list",
         "created": int(time.time()),
         "model": model.name,
-        "system_fingerprint": model.info.fingerprint,
+        "system_fingerprint": ticket.fingerprint,
     }
     usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
     return await lanes.run(
