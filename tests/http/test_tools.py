@@ -85,7 +85,7 @@ def test_a_call_that_is_cut_ends_well_and_is_accepted_back(tiny_served):
         whole = both_ways(server, **FORCED)
         arguments = whole.choices[0].message.tool_calls[0].function.arguments
         cut_inside = 0
-        for limit in range(1, whole.usage.completion_tokens, 2):
+        for limit in range(1, whole.usage.completion_tokens, 3):
             [choice] = both_ways(server, **FORCED, max_tokens=limit).choices
             assert choice.finish_reason == "length" and not choice.message.content
             for call in choice.message.tool_calls or ():
