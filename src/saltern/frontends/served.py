@@ -210,7 +210,8 @@ class ServedModel:
         health = await self.engine.health()
         if not (generate and health.ok):
             return health
-        return await probe(self.engine, self.monitor, self.encoder and self.encoder.client)
+        encoder = None if self.encoder is None else self.encoder.client
+        return await probe(self.engine, self.monitor, encoder)
 
     def _limit(self, max_tokens: int | None) -> TokenLimit:
         if max_tokens is None:

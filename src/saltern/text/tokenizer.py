@@ -89,7 +89,8 @@ class Tokenizer:
     def frame(self, *, pair: bool) -> Frame:
         sample = self._pipeline.encode("a", "a" if pair else None)
         runs: list[list[int]] = [[]]
-        run_types, text_types = [b""], []
+        run_types = [b""]
+        text_types: list[bytes] = []
         for token, kind, text in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):
             if text is None:
                 runs[-1].append(token)

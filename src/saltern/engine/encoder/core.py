@@ -58,7 +58,9 @@ class EncoderEngine:
         self._meter = Meter(self.board)
         self._hang_timeout_s = hang_timeout_s
         self._token_s = plan.weight_bytes / _FIRST_GUESS_BYTES_PER_S
-        self.adopt(runner)
+        # The first step may have to read the weights from disk.
+        self._cold_start_s = plan.weight_bytes / _SLOWEST_DISK_BYTES_PER_S
+        self.runner = runner
 
     @property
     def idle(self) -> bool:
@@ -114,8 +116,6 @@ class EncoderEngine:
 
     def adopt(self, runner: EncoderRunner) -> None:
         self.runner = runner
-        # The first step may have to read the weights from disk.
-        self._cold_start_s = self._plan.weight_bytes / _SLOWEST_DISK_BYTES_PER_S
 
     def obey(self, command: CacheCommand, answer: Future[Any]) -> None:
         raise wrong_kind(kind_of(self._model), "generator")
