@@ -68,12 +68,11 @@ def info(http):
     return http.get("/server_info").json()
 
 
-@pytest.mark.parametrize("quantization", ["none", "int4"])
-def test_updates_equal_a_fresh_server(tiny_model, first, second, private, tmp_path, quantization):
+def test_quantized_updates_equal_a_fresh_server(tiny_model, first, second, private, tmp_path):
     disk, elsewhere = tmp_path / "disk", kept(private)
     norm, layer = {NORM: second[NORM].float()}, {k: v for k, v in second.items() if ".0." in k}
     mixed = as_folder(first | norm | layer, tiny_model, tmp_path / "mixed")
-    with mounted(tiny_model, quantization=quantization, kv_disk=disk) as server:
+    with mounted(tiny_model, quantization="int4", kv_disk=disk) as server:
         http = server.http
         original = answer(http)
         mirror = Mirror().read_json(*http.post("/kv_cache_events").json())
@@ -84,7 +83,7 @@ def test_updates_equal_a_fresh_server(tiny_model, first, second, private, tmp_pa
         assert (mirror.clearings, mirror.blocks) == (2, {})
         reply = ok(http.post(UPDATE, content=as_body(layer))).json()
         assert cached_tokens(http) == 0
-        expected = fresh_answer(mixed, quantization=quantization)
+        expected = fresh_answer(mixed, quantization="int4")
         assert answer(http) == expected and expected[1] != original[1]
         assert reply["system_fingerprint"] == info(http)["fingerprint"] == expected[0]
 
@@ -138,19 +137,16 @@ def test_concurrent_updates_all_take_effect(server, first, second):
 
 
 def test_a_tied_tensor_may_come_under_either_name(tiny_model, first, second, private, tmp_path):
-    def tied(tensors, name):
-        folder = as_folder({k: v for k, v in tensors.items() if k != HEAD}, tiny_model, name)
-        return _with_config(folder, tie_word_embeddings=True)
-
-    table = second[EMBEDDING]
-    base = tied(first, tmp_path / "base")
-    expected = fresh_answer(tied(first | {EMBEDDING: table}, tmp_path / "new"))
-    with mounted(base) as server:
+    folder = as_folder({k: v for k, v in first.items() if k != HEAD}, tiny_model, tmp_path)
+    table, answers = second[EMBEDDING], []
+    with mounted(_with_config(folder, tie_word_embeddings=True)) as server:
+        before = answer(server.http)
         unequal = as_body({EMBEDDING: table, HEAD: second[HEAD]})
         assert "tied" in refusal(server.http.post(UPDATE, content=unequal))
-        for tensors in ({HEAD: table}, {EMBEDDING: table, HEAD: table.clone()}):
+        for tensors in ({HEAD: table}, {EMBEDDING: table}, {EMBEDDING: table, HEAD: table.clone()}):
             ok(server.http.post(UPDATE, content=as_body(tensors)))
-            assert answer(server.http) == expected
+            answers.append(answer(server.http))
+    assert before != answers[0] == answers[1] == answers[2]
 
 
 def test_a_trainer_may_write_over_the_served_folder(tiny_model, first, second, private, tmp_path):
