@@ -167,4 +167,6 @@ def _resolved(model: ServedModel) -> dict[str, object]:
         "max_num_seqs": info.max_num_seqs,
         "max_num_batched_tokens": info.max_num_batched_tokens,
         "kv_cache_size": info.kv_cache_bytes,
+        "block_size": info.block_size,
+        **({"speculative": "none", "enable_prefix_caching": False} if model.encoder else {}),
     }

@@ -122,10 +122,10 @@ def _announce(directory: Directory, url: str) -> None:
     model = read_facts(directory.manifest, Manifest)
     info = read_facts(directory.engine_info, EngineInfo)
     quantization = f"quantization {model.quantization}, " if model.quantization else ""
+    cache = "" if model.encoder else f" + KV cache up to {format_size(info.kv_cache_bytes)}"
     logger.info(
         f"saltern {__version__} serves {model.name} at {url} "
         f"(CPU tier {info.cpu_tier}, threads {info.threads}, context {info.max_model_len}, "
-        f"{quantization}memory: weights {format_size(info.weight_bytes)} "
-        f"+ KV cache up to {format_size(info.kv_cache_bytes)})",
+        f"{quantization}memory: weights {format_size(info.weight_bytes)}{cache})",
         extra={"fields": {"url": url}},
     )
