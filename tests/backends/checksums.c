@@ -129,7 +129,7 @@ static void record_encoder(int format, int pooling) {
   x->format = format, x->matrix = matrix(format, VOCAB, HIDDEN);
   x = append(OP_ADD_TYPES, x, HIDDEN), x->vector = floats(2 * HIDDEN, 0.1f);
   x = append(OP_ADD_POSITIONS, x, HIDDEN), x->vector = floats((TOKENS + 2) * HIDDEN, 0.1f);
-  x = append(OP_ATTENTION, product(OP_LINEAR, x, 3 * MIXED, format), MIXED);
+  x = append(OP_FULL_ATTENTION, product(OP_LINEAR, x, 3 * MIXED, format), MIXED);
   for (int activation = ACT_GELU; activation <= ACT_TANH; activation++) {
     struct call *normed = append(OP_LAYER_NORM, x, MIXED);
     normed->vector = floats(2 * MIXED + 32, 4);
@@ -140,17 +140,14 @@ static void record_encoder(int format, int pooling) {
 
 // Two inputs in one step.
 static void run_encoder(int first_length) {
-  const struct shape shape = {2,      VOCAB, INNER, 1,          HEADS, HEADS, HEAD_DIM,   2,
-                              TOKENS, 2,     16,    BLOCKS + 1, 1,     2,     TOKENS + 2, 2};
-  struct runtime *runtime =
-      saltern_runtime(&shape, pool, calls, call_count,
-                      zeros(saltern_kv_bytes_per_token(&shape) * 16 * shape.blocks),
-                      zeros(saltern_workspace_bytes(&shape)));
-  int32_t tokens[TOKENS], types[TOKENS], blocks[BLOCKS + 1];
+  const struct shape shape = {2,      VOCAB, INNER, 0, HEADS, HEADS, HEAD_DIM,   2,
+                              TOKENS, 2,     16,    0, 1,     2,     TOKENS + 2, 2};
+  struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count, NULL,
+                                            zeros(saltern_workspace_bytes(&shape)));
+  int32_t tokens[TOKENS], types[TOKENS];
   for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB, types[i] = next() % 2;
-  for (int i = 0; i <= BLOCKS; i++) blocks[i] = i;
-  const struct slice slices[] = {{tokens, blocks + 1, types, TOKENS, BLOCKS, 0, first_length, 1, 0},
-                                 {tokens + 9, blocks, NULL, 9, 1, 0, 9, 1, 0}};
+  const struct slice slices[] = {{tokens, NULL, types, TOKENS, 0, 0, first_length, 1, 0},
+                                 {tokens + 9, NULL, NULL, 9, 0, 0, 9, 1, 0}};
   if (saltern_forward(runtime, slices, 2)) exit(1);
   for (int row = 0; row < 2; row++) {
     const float *result = calls[call_count - 1].out + row * ((MIXED + 31) / 32 * 32);

@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 5  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 6  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -51,6 +51,7 @@ class Op(enum.IntEnum):
     ADD_TYPES = 10
     LAYER_NORM = 11
     POOL = 12
+    FULL_ATTENTION = 13
 
 
 # In the order of `enum activation` and `enum pooling`.

@@ -1,7 +1,6 @@
 """The native CPU `Backend` and `EncoderBackend`."""
 
 import ctypes
-from dataclasses import replace
 from pathlib import Path
 
 from saltern.backends.cpu.encoder_runner import CpuEncoderRunner, step_capacity
@@ -36,7 +35,7 @@ class _Recorded:
         model(recorder)
         self._plan = Plan(recorder, self._kernels)
         shape = self._plan.shape(self._threads)
-        self._footprint = Footprint(
+        self.footprint = Footprint(
             backend="native",
             cpu_tier=tier,
             threads=self._threads,
@@ -57,10 +56,6 @@ class _Recorded:
 
 
 class CpuBackend(_Recorded):
-    @property
-    def footprint(self) -> Footprint:
-        return self._footprint
-
     def scratch_bytes(self, capacity: Capacity) -> int:
         return self._step_bytes(capacity)
 
@@ -69,14 +64,8 @@ class CpuBackend(_Recorded):
 
 
 class CpuEncoderBackend(_Recorded):
-    @property
-    def footprint(self) -> Footprint:
-        return replace(self._footprint, kv_bytes_per_token=0)
-
     def scratch_bytes(self, capacity: EncoderCapacity) -> int:
-        step = step_capacity(capacity)
-        kv_bytes = self._footprint.kv_bytes_per_token * step.block_size * step.blocks
-        return self._step_bytes(step) + kv_bytes
+        return self._step_bytes(step_capacity(capacity))
 
     def load(
         self, capacity: EncoderCapacity, progress: Progress, folder: Path | None = None

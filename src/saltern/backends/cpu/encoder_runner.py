@@ -1,6 +1,5 @@
-"""The native CPU `EncoderRunner`. Each input is one slice, whose keys last only for its step."""
+"""The native CPU `EncoderRunner`. Each input is one slice, without KV blocks."""
 
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +23,7 @@ def step_capacity(capacity: EncoderCapacity) -> Capacity:
         max_rows=capacity.max_rows,
         max_wanted=inputs,
         block_size=BLOCK_MULTIPLE,
-        blocks=capacity.max_rows // BLOCK_MULTIPLE + inputs,  # each input may end in a part of one
+        blocks=1,  # which has no layers, and so no size
     )
 
 
@@ -35,20 +34,10 @@ class CpuEncoderRunner:
         self.fingerprint = plan.fingerprint(weights.digest)
         self._kernels = pool.kernels
         self._runtime = Runtime(plan, capacity, pool, weights)
-        self._blocks = array("i", range(capacity.blocks))
 
     def encode(self, inputs: Sequence[Input]) -> npt.NDArray[np.float32]:
-        blocks, free_blocks = self._blocks.buffer_info()
-        packed = bytearray()
-        for each in inputs:
-            tokens, count = each.tokens.buffer_info()
-            types, type_count = (0, count) if each.types is None else each.types.buffer_info()
-            if type_count != count:
-                raise EngineError(f"An input has {count} tokens but {type_count} token types.")
-            packed += abi.SLICE.pack(tokens, blocks, types, count, free_blocks, 0, count, 1, 0)
-            used = -(-count // BLOCK_MULTIPLE)
-            blocks, free_blocks = blocks + used * self._blocks.itemsize, free_blocks - used
-        status = self._kernels.saltern_forward(self._runtime.address, bytes(packed), len(inputs))
+        packed = b"".join([_pack_input(each) for each in inputs])
+        status = self._kernels.saltern_forward(self._runtime.address, packed, len(inputs))
         check_status(status, "step")
         return self._runtime.outputs(0, len(inputs))
 
@@ -60,3 +49,11 @@ class CpuEncoderRunner:
 
     def close(self) -> None:
         self._runtime.close()
+
+
+def _pack_input(each: Input) -> bytes:
+    tokens, count = each.tokens.buffer_info()
+    types, type_count = (0, count) if each.types is None else each.types.buffer_info()
+    if type_count != count:
+        raise EngineError(f"An input has {count} tokens but {type_count} token types.")
+    return abi.SLICE.pack(tokens, 0, types, count, 0, 0, count, 1, 0)

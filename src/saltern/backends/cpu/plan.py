@@ -43,7 +43,7 @@ class Plan:
             threads=threads,
             vocab_size=self._vocab_size,
             max_inputs=max(call.matrix.inputs for call in self._calls if call.matrix),
-            layers=len(self._layers) if attention.causal else 1,  # which the layers use in turn
+            layers=len(self._layers) if attention.causal else 0,  # of the KV cache
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
@@ -124,5 +124,5 @@ class Plan:
         frequencies = [bytes(values) for values in self._frequencies.values()]
         facts: tuple[object, ...] = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
         if self._positions:  # then no frequencies imply the size of a head
-            facts += (self._layers[0].head_dim, self._layers[0].causal, self._positions.first)
+            facts += (self._layers[0].head_dim, self._positions.first)
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -127,23 +127,28 @@ class Recorder:
         if head_dim > MAX_HEAD_DIM:
             raise ModelError(f"head_dim is {head_dim}; the kernels take at most {MAX_HEAD_DIM}.")
         assert qkv.width == (heads + 2 * kv_heads) * head_dim and not qkv.wanted_only
-        rope = attention.rope
-        assert heads % kv_heads == 0 and (rope is None or head_dim == 2 * len(rope.frequencies))
         self.layers.append(attention)
         assert _heads(attention) == _heads(self.layers[0])
         assert attention.causal == self.layers[0].causal
-        assert attention.causal or attention.window is None
-        norms = (attention.query_norm, attention.key_norm)
+        if not attention.causal:
+            assert attention == Attention(
+                heads=heads, kv_heads=heads, head_dim=head_dim, causal=False
+            )
+            return self._add(
+                RecordedCall(op=Op.FULL_ATTENTION, out=Buffer(heads * head_dim), source=qkv)
+            )
+        rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
+        assert heads % kv_heads == 0 and rope and head_dim == 2 * len(rope.frequencies)
         (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
         return self._add(
             RecordedCall(
                 op=Op.ATTENTION,
                 out=Buffer(heads * head_dim),
                 source=qkv,
-                add=self._angles_of(rope) if rope else None,
+                add=self._angles_of(rope),
                 query_norm=_weight(attention.query_norm),
                 key_norm=_weight(attention.key_norm),
-                layer=len(self.layers) - 1 if attention.causal else 0,
+                layer=len(self.layers) - 1,
                 window=min(attention.window or 0, 2**30),
                 epsilon=epsilon,
             )

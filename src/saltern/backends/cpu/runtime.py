@@ -23,7 +23,7 @@ class Runtime:
         layout = plan.buffers(capacity)
         buffers = zeroed_pages(layout.size_bytes)
         workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
-        kv = zeroed_pages(per_token * capacity.block_size * capacity.blocks)
+        kv = zeroed_pages(per_token * capacity.block_size * capacity.blocks or 1)  # never empty
         calls = plan.bind(layout, buffers.address, weights.pages.address)
         self.width: int = calls[-1].out_width
         self._pool = pool

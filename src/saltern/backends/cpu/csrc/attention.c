@@ -196,7 +196,7 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
   tile->cold = true;
   for (int m = 0; m < piece->member_count; m++) {
     struct member member = runtime->members[piece->first_member + m];
-    int after = runtime->rows[member.row].key_count - span * SPAN;
+    int after = runtime->rows[member.row].position + 1 - span * SPAN;
     int begin = window ? max_int(0, after - window) : 0, end = min_int(after, SPAN);
     for (; pages * PAGE_TOKENS < end; pages++)
       tile->pages[pages] =

@@ -88,10 +88,9 @@ void plan_attention(struct runtime *runtime, const struct slice *slices, int cou
     for (int start = slices[i].start; start < slices[i].stop; start += PIECE_ROWS) {
       int rows = min_int(PIECE_ROWS, slices[i].stop - start);
       struct piece *piece = &runtime->pieces[runtime->piece_count++];
-      int first_row = runtime->lineages[i].first_row + start - slices[i].start;
-      int keys = runtime->rows[first_row + rows - 1].key_count;
-      *piece = (struct piece){slices[i].blocks, 0, divide_up(keys, SPAN), members, 0};
-      add_members(runtime, piece, first_row, rows, 0);
+      *piece = (struct piece){slices[i].blocks, 0, divide_up(start + rows, SPAN), members, 0};
+      add_members(runtime, piece, runtime->lineages[i].first_row + start - slices[i].start, rows,
+                  0);
       members += rows;
     }
   }

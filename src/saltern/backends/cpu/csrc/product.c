@@ -33,19 +33,30 @@ INLINE vf activated(enum activation activation, vf x) {
   return x;
 }
 
-static void finish_strip(const struct call *shared_call, const struct strip *shared_strip) {
+INLINE void finish_with(enum activation activation, const struct call *shared_call,
+                        const struct strip *shared_strip) {
   const struct call own_call = *shared_call, *call = &own_call;  // copies, which no store can alias
   const struct strip own_strip = *shared_strip, *strip = &own_strip;
   for (int row = 0; row < strip->rows; row++)
     for (int p = 0; p < strip->panels; p++) {
       size_t at = output_at(call, strip, row, p);
-      vf y = activated(call->variant, finished_sum(call, strip, row, p));
+      vf y = activated(activation, finished_sum(call, strip, row, p));
       if (call->op == OP_SWIGLU)
         y = vf_mul(vf_silu(y), finished_sum(call, strip, row, ++p));
       else if (call->add)
         y = vf_add(y, vf_load(call->add + at));
       vf_store(call->out + at, y);
     }
+}
+
+// The common activations get a loop of their own, free of the choice.
+static void finish_strip(const struct call *call, const struct strip *strip) {
+  if (call->variant == ACT_NONE)
+    finish_with(ACT_NONE, call, strip);
+  else if (call->variant == ACT_GELU)
+    finish_with(ACT_GELU, call, strip);
+  else
+    finish_with(call->variant, call, strip);
 }
 
 static int unit_count(const struct call *call) {

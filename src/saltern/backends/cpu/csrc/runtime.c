@@ -51,12 +51,14 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   CARVE(runtime.operand, groups * rows * GROUP * sizeof(float));
   CARVE(runtime.operand_steps, groups * rows);
   CARVE(runtime.operand_terms, groups * rows);
-  CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
-  CARVE(runtime.query_steps, rows * shape->heads);
-  CARVE(runtime.lineages, shape->max_slices);
-  CARVE(runtime.pieces, slots);
-  CARVE(runtime.members, slots);
-  CARVE(runtime.partials, slots * shape->heads * partial_floats(shape));
+  if (!shape->bidirectional) {
+    CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
+    CARVE(runtime.query_steps, rows * shape->heads);
+    CARVE(runtime.lineages, shape->max_slices);
+    CARVE(runtime.pieces, slots);
+    CARVE(runtime.members, slots);
+    CARVE(runtime.partials, slots * shape->heads * partial_floats(shape));
+  }
   CARVE(runtime.samplers, shape->threads);
   for (int thread = 0; thread < shape->threads; thread++) {
     struct sampler_scratch scratch;
@@ -89,7 +91,7 @@ static bool slice_fits(const struct shape *shape, const struct slice *slice) {
   if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count)
     return false;
   if (slice->wanted < 0 || slice->wanted > slice->stop - slice->start) return false;
-  int blocks = divide_up(slice->stop, shape->block_size);
+  int blocks = shape->bidirectional ? 0 : divide_up(slice->stop, shape->block_size);
   if (blocks > slice->block_count) return false;
   for (int i = 0; i < blocks; i++)
     if (slice->blocks[i] < 0 || slice->blocks[i] >= shape->blocks) return false;
@@ -130,7 +132,7 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
           .position = position,
           .type = slice->types ? slice->types[position] : 0,
           .learned_position = token == padding ? padding : next_position++,
-          .key_count = shape->bidirectional ? slice->stop : position + 1,
+          .length = slice->stop,
       };
     }
   }
@@ -150,6 +152,7 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_ADD_TYPES: for_each_row(&job, add_type_rows); break;
     case OP_LAYER_NORM: for_each_row(&job, layer_norm_rows); break;
     case OP_POOL: for_each_row(&job, pool_rows); break;
+    case OP_FULL_ATTENTION: run_full_attention(&job); break;
     case OP_LINEAR:
     case OP_SWIGLU: run_product(&job); break;
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;
@@ -160,7 +163,7 @@ int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int
   if (!step_fits(&runtime->shape, slices, count)) return -1;
   fesetenv(FE_DFL_ENV);  // another library may have left this thread flushing subnormals
   list_rows(runtime, slices, count);
-  plan_attention(runtime, slices, count);
+  if (!runtime->shape.bidirectional) plan_attention(runtime, slices, count);
   for (int i = 0; i < runtime->call_count; i++) run_call(runtime, &runtime->calls[i]);
   return 0;
 }

@@ -29,7 +29,7 @@ struct row {
   const int32_t *blocks;
   int32_t token, position;
   int32_t type, learned_position;
-  int32_t key_count;  // it sees this many keys, less those outside a window
+  int32_t length;                  // of its slice's sequence so far
   int32_t first_slot, slot_count;  // its partial attention results, in key order
 };
 
@@ -124,3 +124,4 @@ task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows
 task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows;
 void run_product(const struct job *job);
 void run_attention(const struct job *job);
+void run_full_attention(const struct job *job);

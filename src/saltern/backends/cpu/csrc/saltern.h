@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 5 };
+enum { ABI_VERSION = 6 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -44,6 +44,7 @@ enum op {
   OP_ADD_TYPES,
   OP_LAYER_NORM,
   OP_POOL,
+  OP_FULL_ATTENTION,
 };
 
 enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
@@ -61,7 +62,7 @@ enum pooling {
 struct call {
   float *out;
   const float *in;
-  const float *add;    // linear: rows to add; attention: any angles; join, gate: the second rows
+  const float *add;    // linear: rows to add; attention: the angles; join, gate: the second rows
   const char *matrix;  // packed
   // linear: the bias; rms_norm: the weight; layer_norm: the weight, then the bias, each in whole
   // vectors; angles: the frequencies; add_positions, add_types: the table
@@ -80,7 +81,7 @@ struct shape {
   int32_t threads, vocab_size, max_inputs;
   int32_t layers, heads, kv_heads, head_dim;
   int32_t max_slices, max_rows, max_wanted, block_size, blocks;
-  int32_t bidirectional;  // each slice is a whole input, and its rows all see one another
+  int32_t bidirectional;                   // each slice is a whole input, and has no blocks
   int32_t token_types, learned_positions;  // the rows of those tables, or 0
   // The row that a first token takes. If not 0, the one before is padding's row and its token id.
   int32_t first_position;

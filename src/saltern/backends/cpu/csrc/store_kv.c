@@ -2,18 +2,13 @@
 #include "attention.h"
 #include "elementary.h"
 
-// Copies one head to `out`, normalized if there is a weight for that, and rotated if there are
-// angles.
+// Copies one head to `out`, normalized if there is a weight for that, and rotated.
 static void place_head(const struct call *call, const float *head, const float *norm,
                        const float *angles, int head_dim, float *restrict out) {
   float normalized[MAX_HEAD_DIM];
   if (norm) {
     rms_normalize(head, norm, call->epsilon, head_dim, normalized);
     head = normalized;
-  }
-  if (!angles) {
-    memcpy(out, head, head_dim * sizeof *out);
-    return;
   }
   int half = head_dim / 2;
   for (int i = 0; i < half; i++) {
@@ -59,8 +54,7 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
   float placed[MAX_HEAD_DIM] = {0};
   for (int r = begin; r < end; r++) {
     const struct row *row = &runtime->rows[r];
-    const float *head = in_row(call, r);
-    const float *angles = call->add ? call->add + (size_t)r * padded(head_dim) : NULL;
+    const float *head = in_row(call, r), *angles = call->add + (size_t)r * padded(head_dim);
     for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads;
          at++, head += head_dim) {
       place_head(call, head, call->query_norm, angles, head_dim, placed);
