@@ -199,11 +199,4 @@ def test_the_document_is_valid_and_describes_every_body(document):
         for path, operations in document["paths"].items()
         if "post" in operations and "requestBody" not in operations["post"]
     }
-    assert bodiless == {
-        "/kv_cache_events",
-        "/reset_prefix_cache",
-        "/sleep",
-        "/terminate",
-        "/wake_up",
-        "/wakeup",
-    }
+    assert bodiless == {"/kv_cache_events", "/reset_prefix_cache", "/terminate"}

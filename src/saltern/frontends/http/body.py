@@ -89,22 +89,24 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
     return InvalidRequest(f"{path} {rule}, got {shown}", param=str(field))
 
 
-def documented(kind: type[Body]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads this body."""
-    return cast(dict[str, Any], _Documented(kind))  # FastAPI only reads it
+def documented(kind: type[Body], *, optional: bool = False, **more: Any) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads this body. `more` goes beside it."""
+    return cast(dict[str, Any], _Documented(kind, optional, more))  # FastAPI only reads it
 
 
 class _Documented(Mapping[str, Any]):
     """Built when it is first read, since the schemas of all bodies would delay every start."""
 
-    def __init__(self, kind: type[Body]) -> None:
+    def __init__(self, kind: type[Body], optional: bool, more: dict[str, Any]) -> None:
         self._kind = kind
+        self._optional = optional
+        self._more = more
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
         schema = self._kind.model_json_schema()
         content = {"application/json": {"schema": _inline(schema, schema.pop("$defs", {}))}}
-        return {"requestBody": {"required": True, "content": content}}
+        return {"requestBody": {"required": not self._optional, "content": content}, **self._more}
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]

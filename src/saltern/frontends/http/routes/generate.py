@@ -32,6 +32,7 @@ class GenerateBody(SamplingFields):
 
     unsupported: ClassVar[Unsupported] = {
         **SamplingFields.unsupported,
+        "echo": (False,),
         "logprob_start_len": (-1,),
         "logprobs": (False,),
         "n": (1,),

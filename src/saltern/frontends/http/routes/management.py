@@ -112,7 +112,7 @@ def _add_sleep(router: APIRouter, model: ServedModel, intake: Intake) -> None:
     level = _parameter("level", {"type": "integer", "enum": [1, 2]})
     tags = _parameter("tags", {"type": "array", "items": {"type": "string", "enum": PARTS}})
 
-    @router.post("/sleep", openapi_extra=level)
+    @router.post("/sleep", openapi_extra=documented(SleepBody, optional=True, **level))
     async def sleep(request: Request) -> Response:
         """Abort every request, and give back the memory of the KV cache and the weights."""
         body, _ = await intake.read(request, SleepBody, optional=True)
@@ -122,8 +122,8 @@ def _add_sleep(router: APIRouter, model: ServedModel, intake: Intake) -> None:
         await model.control.call(Sleep(2 if deep else 1))
         return Response()
 
-    @router.post("/wakeup", openapi_extra=tags)
-    @router.post("/wake_up", openapi_extra=tags)
+    @router.post("/wakeup", openapi_extra=documented(WakeBody, optional=True, **tags))
+    @router.post("/wake_up", openapi_extra=documented(WakeBody, optional=True, **tags))
     async def wake_up(request: Request) -> Response:
         """Wake the parts that `tags` names, or all. The engine serves once all are awake."""
         body, _ = await intake.read(request, WakeBody, optional=True)
