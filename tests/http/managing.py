@@ -78,7 +78,8 @@ def endless(http, headers=None, **fields) -> Iterator[Endless]:
     with http.stream(
         "POST", COMPLETIONS, json=body | fields | {"stream": True}, headers=headers
     ) as response:
-        yield Endless(response)
+        stream = Endless(response)  # kept here, since dropping its reader would hang up
+        yield stream
 
 
 def full_answer(http) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -149,6 +150,24 @@ def test_a_queued_request_ends_every_choice(server):
         wait_until(lambda: server.post("/abort_request", session_id=3).status_code == 200)
         caller.join()
     assert [reason for _, reason in whole(replies[0])] == ["abort"] * 3
+
+
+def test_a_queued_request_that_wants_scores_ends_without_them(server):
+    def aborted(path, **body):
+        with ThreadPoolExecutor(1) as pool:
+            call = pool.submit(server.post, path, priority=1, session_id=3, **body)
+            wait_until(lambda: server.post("/abort_request", session_id=3).status_code == 200)
+            return call.result()
+
+    with endless(server.http):
+        generated = aborted("/generate", input_ids=[5, 6], return_logprob=True).json()
+        echoed = aborted(COMPLETIONS, prompt=[5, 6], echo=True, logprobs=1).json()
+        assert "aborted" in refusal(aborted("/get_ppl", input=[5, 6]), 503)
+    assert (generated["output_ids"], generated["meta_info"]["finish_reason"]) == (
+        [],
+        {"type": "abort"},
+    )
+    assert echoed["choices"][0]["logprobs"]["token_logprobs"] == [None, None]
 
 
 def test_text_held_back_for_a_stop_string_is_flushed(server, llm):
