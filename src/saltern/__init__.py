@@ -10,6 +10,7 @@ _HOMES = {
     "EncodeLimits": "saltern.contracts.encoding",
     "EngineClient": "saltern.contracts.client",
     "EngineError": "saltern.contracts.errors",
+    "Grammar": "saltern.contracts.request",
     "Health": "saltern.contracts.client",
     "InvalidOption": "saltern.contracts.errors",
     "InvalidRequest": "saltern.contracts.errors",
@@ -26,6 +27,7 @@ _HOMES = {
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
     "SpecDecCounters": "saltern.contracts.request",
+    "StructuredOutputs": "saltern.contracts.structured",
     "Tenant": "saltern.contracts.tenancy",
     "TokenScore": "saltern.contracts.request",
 }
@@ -37,6 +39,7 @@ __all__ = [
     "EncodeLimits",
     "EngineClient",
     "EngineError",
+    "Grammar",
     "Health",
     "InvalidOption",
     "InvalidRequest",
@@ -52,6 +55,7 @@ __all__ = [
     "Sampling",
     "SamplingParams",
     "SpecDecCounters",
+    "StructuredOutputs",
     "Tenant",
     "TokenScore",
     "__version__",
@@ -70,6 +74,7 @@ if TYPE_CHECKING:
     )
     from saltern.contracts.request import (
         Delta,
+        Grammar,
         PromptReport,
         Request,
         Sampling,
@@ -77,6 +82,7 @@ if TYPE_CHECKING:
         TokenScore,
     )
     from saltern.contracts.sampling import SamplingParams
+    from saltern.contracts.structured import StructuredOutputs
     from saltern.contracts.tenancy import Tenant
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
     from saltern.launch.governor import ResourceGovernor

@@ -5,10 +5,17 @@ import struct
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from saltern.contracts.errors import EngineError
+from saltern.contracts.errors import SalternError
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import no_progress
-from saltern.contracts.request import Delivered, Request, Resume, Sampling, SpecDecCounters
+from saltern.contracts.request import (
+    ACCEPTED,
+    Delivered,
+    Request,
+    Resume,
+    Sampling,
+    SpecDecCounters,
+)
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
 from saltern.launch.wiring import open_disk
@@ -83,7 +90,7 @@ class Answer:
     """All the deltas of one request."""
 
     deltas: list = field(default_factory=list)
-    error: EngineError | None = None
+    error: SalternError | None = None
     last_step: int = 0
 
     @property
@@ -176,9 +183,9 @@ class Rig:
                 answer = self.answers[group]
                 assert answer.error is None
                 answer.last_step = len(self.runner.steps)
-                if isinstance(item, EngineError):
+                if isinstance(item, SalternError):
                     answer.error = item
-                else:
+                elif item is not ACCEPTED:
                     answer.deltas.append(item)
 
     def drain(self):

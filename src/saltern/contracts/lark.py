@@ -10,6 +10,8 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_GBNF_BYTES
+from saltern.contracts.schemas import hidden_fault
+from saltern.contracts.unicode import well_formed
 
 BOUNDED_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 """What may stand between two JSON tokens. Unbounded, a model can loop on it until `max_tokens`."""
@@ -30,12 +32,15 @@ def json_fragment(
     if not {"whitespace_flexible", "whitespace_pattern"} & options.keys():
         spacing = {"whitespace_flexible": False, "whitespace_pattern": whitespace}
         root["x-guidance"] = {**spacing, **options}
-    return f"%json {json_text(root, param=param)}"
+    text = json_text(root, param=param)
+    if fault := hidden_fault(root):
+        raise InvalidRequest(f"{param} cannot be enforced: {fault}", param=param)
+    return f"%json {text}"
 
 
 def text_fragment(text: str) -> str:
     """Exactly this text."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    return json.dumps(well_formed(text), ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def choice_fragment(texts: Iterable[str]) -> str:
@@ -43,10 +48,12 @@ def choice_fragment(texts: Iterable[str]) -> str:
     return lark_fragment(f"start: CHOICE\nCHOICE: {' | '.join(map(text_fragment, texts))}")
 
 
-def regex_fragment(pattern: str) -> str:
+def regex_fragment(pattern: str, *, param: str = "regex") -> str:
     r"""A text that matches as a whole. `\d` and `\w` are ASCII, as in JSON Schema."""
     from llguidance import regex_to_lark
 
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # it would drop that without a word
+        raise InvalidRequest(f"{param}: the regex ends in a lone backslash", param=param)
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
@@ -73,9 +80,10 @@ def as_lark(grammar: str, *, param: str) -> str:
 
 def json_text(value: object, *, param: str) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{param} is not JSON: {error!s:.200}", param=param) from None
+    return well_formed(text)
 
 
 def _plain_gbnf(part: re.Match[str]) -> str:

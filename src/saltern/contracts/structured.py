@@ -10,14 +10,12 @@ from saltern.contracts import lark
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_GRAMMAR_BYTES
 from saltern.contracts.request import Grammar
+from saltern.contracts.schemas import closed
 from saltern.contracts.unicode import well_formed
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 _FLAGS = ("json_object", "disable_any_whitespace", "disable_additional_properties")
-# The keywords under which schemas stand: by name, and alone or in a list.
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +65,7 @@ class StructuredOutputs:
     def fragment(self) -> str:
         """The constraint as one item of a Lark rule. Raises InvalidRequest."""
         if self.regex is not None:
-            return lark.regex_fragment(self.regex)
+            return lark.regex_fragment(self.regex, param=self.param)
         if self.choice is not None:
             return lark.choice_fragment(self.choice)
         if self.grammar is not None:
@@ -75,7 +73,7 @@ class StructuredOutputs:
         schema: Any = {"type": "object"} if self.json_object else self.json
         pattern = self.whitespace_pattern
         return lark.json_fragment(
-            _closed(schema) if self.disable_additional_properties else schema,
+            closed(schema) if self.disable_additional_properties else schema,
             param=self.param,
             whitespace=None if self.disable_any_whitespace else pattern or lark.BOUNDED_WHITESPACE,
         )
@@ -135,20 +133,3 @@ class StructuredOutputs:
     def _require(self, condition: bool, rule: str) -> None:
         if not condition:
             raise InvalidRequest(f"{self.param}: {rule}", param=self.param)
-
-
-def _closed(schema: Any) -> Any:
-    """A copy in which an object that lists properties has no others, unless it says so."""
-    root = json.loads(json.dumps(schema))
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending.extend(node)
-        elif isinstance(node, dict):
-            if "properties" in node or "patternProperties" in node:
-                node.setdefault("additionalProperties", False)
-            pending.extend(node.get(key) for key in _INNER_SCHEMAS)
-            for named in map(node.get, _NAMED_SCHEMAS):
-                pending.extend(named.values() if isinstance(named, dict) else ())
-    return root

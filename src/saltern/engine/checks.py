@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.request import Request, Resume, Sampling
+from saltern.contracts.request import Grammar, Request, Resume, Sampling
 
 _FLOAT_MAX = 3e38  # the kernels take float32
 
@@ -24,6 +24,10 @@ def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> N
     _check_integer("top_k", sampling.top_k, 0, math.inf)
     _check_integer("logprobs", sampling.logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
     _check_integer("prompt_logprobs", sampling.prompt_logprobs or 0, 0, limits.MAX_TOP_LOGPROBS)
+    for name in ("repetition_ngram_size", "repetition_ngram_threshold"):
+        _check_integer(name, getattr(sampling, name), 0, limits.REPETITION_WINDOW)
+    if sampling.grammar is not None:
+        _check_grammar(sampling.grammar, sampling)
     _check_integer("priority", request.priority, limits.MIN_PRIORITY, limits.MAX_PRIORITY)
     _check_integer("key", request.key, 0, 2**63 - 1)
     _check_number("created_s", request.created_s, 0, _FLOAT_MAX)
@@ -38,6 +42,7 @@ def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> N
 
 def check_lists(sampling: Sampling, *, vocab_size: int) -> None:
     _check_tokens("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    _check_tokens("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
     _check_tokens("logit_bias", [token for token, _ in sampling.logit_bias], vocab_size)
     for _, value in sampling.logit_bias:
         _check_number("logit_bias", value, -math.inf, _FLOAT_MAX)
@@ -71,6 +76,18 @@ def check_resume(
             choice.finished or not any(token in ending_tokens for token in choice.tokens),
             f"leaves choice {index} open after a token that ends it",
         )
+
+
+def _check_grammar(grammar: Grammar, sampling: Sampling) -> None:
+    if sampling.allowed_token_ids:
+        message = f"allowed_token_ids cannot be combined with {grammar.param}."
+        raise InvalidRequest(message, param="allowed_token_ids")
+    if (size := len(grammar.lark)) > limits.MAX_LARK_CHARACTERS:
+        message = (
+            f"{grammar.param} makes a grammar of {size} characters, "
+            f"and the limit is {limits.MAX_LARK_CHARACTERS}."
+        )
+        raise InvalidRequest(message, param=grammar.param)
 
 
 def _check_integer(name: str, value: int, low: int, high: float) -> None:

@@ -46,6 +46,8 @@ def _draft(sequence: Sequence, source: int, cache: KvCache) -> bool:
     # The step draws one token past the draft. Within max_tokens, the draft is within the context.
     if sequence.output.length + sequence.drafted + 1 >= sequence.group.request.sampling.max_tokens:
         return False
+    if sequence.cursor is not None and sequence.cursor.wary:  # each guess would cost a slow mask
+        return False
     if not cache.lend(sequence):
         return False
     sequence.tokens.append(sequence.tokens[source])  # in a short loop, itself a guess

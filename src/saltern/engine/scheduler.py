@@ -115,7 +115,7 @@ class Scheduler:
                 pass
         step = Step(self._capacity, self._cost)
         for sequence in self._running:
-            if sequence.streaming:
+            if sequence.streaming and not sequence.sits_out:
                 self._cache.publish(sequence, step.add(sequence))
         yielding = fairness.yielding(lanes, self._capacity.max_rows)
         for lane in lanes:

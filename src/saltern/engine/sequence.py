@@ -7,6 +7,8 @@ from collections import deque
 
 from saltern.backends.runner import Draw
 from saltern.contracts.request import Delivered, Request, TokenScore
+from saltern.engine.grammar.program import Cursor
+from saltern.engine.grammar.wire import Mask
 from saltern.engine.hashing import block_hash, root_hash
 from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
@@ -32,6 +34,7 @@ class Group:
         self.reported = resume is not None and resume.prompt_reported  # its PromptReport is out
         self.forked = self.reported  # whether each open choice has its sequence
         self.phrases = Phrases(0)  # of the prompt; empty until a choice first guesses
+        self.first_mask: Mask | None = None  # of its grammar, unless that allows only ""
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         prompt = array("i", request.prompt)
@@ -54,6 +57,7 @@ class Sequence:
         "blocks",
         "choice",
         "computed",
+        "cursor",
         "drafted",
         "group",
         "guesser",
@@ -76,6 +80,7 @@ class Sequence:
         self.steady = False  # whether it has had a step without prompts, and so has a usual gap
         self.drafted = 0  # the last this many tokens are guesses; none are, between steps
         self.guesser: Guesser | None = None
+        self.cursor: Cursor | None = None  # its place in a grammar, once it has a token
         self.suspect = False  # of a crash: until it sends a delta, no other request runs beside it
         self.sent_s: float | None = None  # when it last sent tokens
 
@@ -83,6 +88,18 @@ class Sequence:
     def streaming(self) -> bool:
         """Whether it has begun to answer, and has only its latest token to compute."""
         return self.output.length > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether it has to wait for a slow mask."""
+        return self.cursor is not None and self.cursor.sits_out
+
+    @property
+    def grammar_fault(self) -> str | None:
+        grammar, reason = self.group.request.sampling.grammar, self.cursor and self.cursor.error
+        if grammar is None or reason is None:
+            return None
+        return f"{grammar.param} cannot be enforced after {self.output.length} tokens: {reason}."
 
     @property
     def first_wanted(self) -> int:
@@ -107,10 +124,20 @@ class Sequence:
         twin.suspect = self.suspect
         return twin
 
+    def may_draw(self, length: int) -> bool:
+        """Tell whether its grammar, if it has one, has given a mask to follow `tokens[:length]`."""
+        return self.group.request.sampling.grammar is None or self._mask(length) is not None
+
     def draw(self, row: int, length: int) -> Draw:
         """Ask for the token that follows `tokens[:length]`."""
         rules, request = self.group.rules, self.group.request
         prompt_length = len(request.prompt)
         early = length - prompt_length < request.sampling.min_tokens
         bias = rules.early_bias if early else rules.bias
-        return Draw(row, request.sampling, self.choice, self.tokens, prompt_length, length, bias)
+        mask = rules.mask(self._mask(length))
+        return Draw(
+            row, request.sampling, self.choice, self.tokens, prompt_length, length, bias, mask
+        )
+
+    def _mask(self, length: int) -> Mask | None:
+        return self.group.first_mask if self.cursor is None else self.cursor.mask(length)

@@ -16,8 +16,9 @@ from functools import partial
 from typing import Any
 
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest, SalternError
-from saltern.contracts.host import EngineHost, News
+from saltern.contracts.errors import EngineLost, InvalidRequest, SalternError
+from saltern.contracts.host import EngineHost, News, awaits_verdict
+from saltern.contracts.request import ACCEPTED
 from saltern.transport import messages
 from saltern.transport.frames import FrameReader, ProtocolError
 from saltern.transport.messages import (
@@ -140,9 +141,11 @@ class _Peer:
         for stream, item in news:
             if isinstance(item, EngineLost):
                 self.engine_lost = True
-            elif isinstance(item, EngineError):
+            elif isinstance(item, SalternError):
                 self._forget(stream)
                 items.append((stream, Failure.of(item)))
+            elif item is ACCEPTED:
+                items.append((stream, None))
             else:
                 if item.finish_reason is not None:
                     self._end_choice(stream)
@@ -210,20 +213,21 @@ class _Peer:
                 raise ProtocolError(f"Stream {message.stream} is not new.")
             self._last_stream = message.stream
             try:
-                verdicts.append((message.stream, self._submit(message)))
+                verdicts += self._submit(message)
             except EngineLost:
                 self.engine_lost = True
                 return
         if verdicts:
             self.write(messages.pack_update(verdicts))
 
-    def _submit(self, message: Submit) -> Failure | None:
+    def _submit(self, message: Submit) -> list[Item]:
+        """Return the verdict on a request, unless the engine will give that."""
         try:
             request = self._requests.unpack(message)
             with self._lock:
                 self._open_choices[message.stream] = request.open_choices
             self._engine.submit(request, self, message.stream)
-            return None
+            return [] if awaits_verdict(request) else [(message.stream, None)]
         except EngineLost:
             raise
         except SalternError as error:
@@ -232,7 +236,7 @@ class _Peer:
             logger.exception("The engine could not admit a request.")
             failure = Failure("failed", f"The request failed with {type(error).__name__}.")
         self._forget(message.stream)
-        return failure
+        return [(message.stream, failure)]
 
     def _call(self, message: Call) -> None:
         try:

@@ -1,0 +1,1 @@
+"""Structured output. llguidance runs in other processes, where it can hold up no step."""
