@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import threading
 from array import array
@@ -182,6 +183,20 @@ def test_new_weights_give_new_vectors(tiny_encoder):
         assert after["data"] != before["data"]
         assert after["system_fingerprint"] != before["system_fingerprint"]
         assert after_update(tensors[name]).json()["data"] == before["data"]
+
+
+def test_an_update_keeps_the_pooling_of_a_folder_that_has_gone(tiny_encoder, tmp_path):
+    first = shutil.copytree(tiny_encoder, tmp_path / "first")
+    (first / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    second = shutil.copytree(first, tmp_path / "second")
+    whole = (second / "model.safetensors").read_bytes()
+    with LLM(first, threads=1) as llm, serve(llm.served) as server:
+        before = llm.encode("a cat").tobytes()
+        shutil.rmtree(first)
+        for body in ({"content": whole}, {"json": {"model_path": str(second)}}):
+            reply = server.http.post("/update_weights", **body)
+            assert reply.status_code == 200, reply.text
+            assert llm.encode("a cat").tobytes() == before
 
 
 def test_neighbours_and_limits_change_no_bit(minilm):

@@ -136,8 +136,14 @@ def test_concurrent_updates_all_take_effect(server, first, second):
     assert answer(http) == expected
 
 
-def test_a_tied_tensor_may_come_under_either_name(tiny_model, first, second, private, tmp_path):
-    folder = as_folder({k: v for k, v in first.items() if k != HEAD}, tiny_model, tmp_path)
+@pytest.mark.parametrize("stored_twice", [False, True])
+def test_a_tied_tensor_may_come_under_either_name(
+    tiny_model, first, second, private, tmp_path, stored_twice
+):
+    stored = {k: v for k, v in first.items() if k != HEAD}
+    if stored_twice:
+        stored[HEAD] = first[EMBEDDING].clone()
+    folder = as_folder(stored, tiny_model, tmp_path)
     table, answers = second[EMBEDDING], []
     with mounted(_with_config(folder, tie_word_embeddings=True)) as server:
         before = answer(server.http)
@@ -202,6 +208,8 @@ def test_a_bad_body_changes_nothing(server, second, private, tmp_path):
             assert cause in message and "/proc" not in message and str(private) not in message
         lmdeploy = server.post(UPDATE, serialized_named_tensors="gASVAAAA", finished=True)
         assert "pickle" in refusal(lmdeploy, 400, "serialized_named_tensors")
+        misplaced = server.post(UPDATE, model_path=str(tmp_path), drain_timeout=1)
+        assert "in the query" in refusal(misplaced, 400, "drain_timeout")
         with server.open(UPDATE, as_body({NORM: norm}), f"Content-Length: {2**40}") as huge:
             assert huge.recv(4096).startswith(b"HTTP/1.1 413")
         server.open(UPDATE, as_body({NORM: norm})[:-9], "Content-Length: 100000").close()

@@ -64,6 +64,7 @@ class Editions:
         """`home` gives a private folder, and is not called before one is needed."""
         self._base = base
         self._base_stamp = _stamp(base.tensors)
+        self._build = new_weights.builder(base)
         self._home = home
         self._edition = edition
         self._loader = loader
@@ -83,7 +84,7 @@ class Editions:
         copy = self._folder(edition) / WEIGHTS
         with _explained(command, copy), _opened(command) as source:
             if command.inode is None:
-                tensors = new_weights.from_folder(source, self._base)
+                tensors = new_weights.from_folder(source, self._base, self._build)
             else:
                 tensors = self._merged(source)
             copy.parent.mkdir(0o700)
@@ -98,7 +99,7 @@ class Editions:
 
     def _merged(self, upload: Path) -> dict[str, Tensor]:
         current, _ = open_edition(self._base, self._edition, self._home)
-        tensors = new_weights.from_upload(upload, current, self._base.tensors.keys())
+        tensors = new_weights.from_upload(upload, current, self._base, self._build)
         kept = [tensor.name for tensor in tensors.values() if tensor.path != upload]
         if kept and not self._edition and _stamp(self._base.tensors) != self._base_stamp:
             raise ModelError(

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +14,18 @@ from saltern.formats.json_file import read_json
 from saltern.formats.safetensors import MAX_HEADER_BYTES, read_tensors
 from saltern.formats.sentence_files import is_encoder
 from saltern.formats.tensor import ITEM_BYTES, Tensor
-from saltern.models.registry import build_encoder, build_model
+from saltern.models.registry import build_model, encoder_builder, ties_embeddings
 
 _TOKENIZER = "tokenizer.json"
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _ROWS_AT_ONCE = 1024
+
+Build = Callable[[Checkpoint], object]
+"""It checks each tensor that it uses. Two models are equal if they compute alike."""
+
+
+def builder(checkpoint: Checkpoint) -> Build:
+    return encoder_builder(checkpoint) if is_encoder(checkpoint.config) else build_model
 
 
 def upload_limit_bytes(base: Checkpoint) -> int:
@@ -28,21 +35,24 @@ def upload_limit_bytes(base: Checkpoint) -> int:
     return 4 * (sum(sizes.values()) + (tied[0] if len(tied) == 1 else 0)) + MAX_HEADER_BYTES
 
 
-def from_upload(path: Path, current: Checkpoint, known: Collection[str]) -> dict[str, Tensor]:
+def from_upload(
+    path: Path, current: Checkpoint, base: Checkpoint, build: Build
+) -> dict[str, Tensor]:
     """The current tensors, with those of a safetensors file in their place."""
     sent = read_tensors(path)
     if not sent:
         raise ModelError(f"{path} holds no tensor.")
     _join_tied(sent, current)
+    uncopied = {name for name, each in base.tensors.items() if each.dtype not in ITEM_BYTES}
     for name, tensor in sent.items():
-        if (old := current.tensors.get(name)) is None and name not in known:
+        if (old := current.tensors.get(name)) is None and name not in uncopied:
             raise ModelError(f"The model has no tensor {_short(name)}.")
         if old is not None:
             _check_like(tensor, old)
-    return _readable(replace(current, tensors={**current.tensors, **sent}))
+    return _readable(replace(current, tensors={**current.tensors, **sent}), build)
 
 
-def from_folder(folder: Path, base: Checkpoint) -> dict[str, Tensor]:
+def from_folder(folder: Path, base: Checkpoint, build: Build) -> dict[str, Tensor]:
     """All of a folder's tensors. The rest of it is only compared with the served model's."""
     try:
         if not folder.is_dir():
@@ -51,25 +61,20 @@ def from_folder(folder: Path, base: Checkpoint) -> dict[str, Tensor]:
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}.") from None
     as_served = replace(base, tensors=new.tensors)
-    own_model = _build(new)
+    own_model = builder(new)(new)
     try:
-        problem = "" if _build(as_served) == own_model else _differences(base, new)
+        problem = "" if build(as_served) == own_model else _differences(base, new)
     except ModelError as error:
         problem = f"{_differences(base, new)} {error}"
     if problem:
         raise ModelError(f"{folder} has another architecture than the served model. {problem}")
     _check_vocabulary(base.folder / _TOKENIZER, folder / _TOKENIZER)
-    return _readable(as_served)
+    return _readable(as_served, build)
 
 
-def _build(checkpoint: Checkpoint) -> object:
-    """It checks each tensor that it uses. Two models are equal if they compute alike."""
-    return (build_encoder if is_encoder(checkpoint.config) else build_model)(checkpoint)
-
-
-def _readable(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _readable(checkpoint: Checkpoint, build: Build) -> dict[str, Tensor]:
     """A model that builds uses no tensor of another type."""
-    _build(checkpoint)
+    build(checkpoint)
     return {name: each for name, each in checkpoint.tensors.items() if each.dtype in ITEM_BYTES}
 
 
@@ -85,15 +90,18 @@ def _check_like(new: Tensor, old: Tensor) -> None:
 
 
 def _join_tied(sent: dict[str, Tensor], current: Checkpoint) -> None:
-    """A trainer has a tied pair under two names, and may send either or both."""
-    for stored, alias in (_TIED, _TIED[::-1]):
-        if alias in sent and alias not in current.tensors and stored in current.tensors:
-            twin = sent.pop(alias)
-            _check_like(twin, current.tensors[stored])
-            first = sent.setdefault(stored, replace(twin, name=stored))
-            _check_like(first, current.tensors[stored])
-            if first.offset_bytes != twin.offset_bytes and not _equal(first, twin):
-                raise ModelError(f"Tensor {alias} is tied to {stored}, but differs from it.")
+    """A trainer may send a tied pair under either name or both, and a file may store it so too."""
+    given = [sent[name] for name in _TIED if name in sent]
+    stored = [current.tensors[name] for name in _TIED if name in current.tensors]
+    if not (given and stored and ties_embeddings(current)):
+        return
+    if len(stored) == 2 and not _equal(*stored):  # untied in spite of the config
+        return
+    for tensor in given:
+        _check_like(sent.pop(tensor.name), stored[0])
+    if len(given) == 2 and not _equal(*given):
+        raise ModelError(f"Tensor {given[1].name} is tied to {given[0].name}, but differs from it.")
+    sent.update({old.name: replace(given[0], name=old.name) for old in stored})
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

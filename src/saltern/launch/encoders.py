@@ -17,7 +17,7 @@ from saltern.engine.encoder.core import EncoderEngine, kind_of
 from saltern.engine.encoder.plan import EncoderPlan, plan_encoder
 from saltern.formats.checkpoint import Checkpoint
 from saltern.models.encoder import Encoder
-from saltern.models.registry import build_encoder
+from saltern.models.registry import encoder_builder
 
 
 def plan_encoder_backend(
@@ -44,7 +44,8 @@ def load_encoder(
     """What `wiring.load_engine` does for an encoder."""
     edition = 0 if board is None else board.standing.edition
     weights, pack_folder = open_edition(checkpoint, edition, home)
-    model = build_encoder(weights)
+    build = encoder_builder(checkpoint)
+    model = build(weights)
     backend, plan = plan_encoder_backend(model, options)
     runner = backend.load(plan.capacity, progress, pack_folder)
     engine = EncoderEngine(runner, model, plan, board=board, hang_timeout_s=hang_timeout_s)
@@ -64,11 +65,15 @@ def load_encoder(
         kind=kind_of(model),
         output_size=model.width,
     )
-    return engine, info, Editions(checkpoint, edition, home, partial(_load_update, options))
+    return engine, info, Editions(checkpoint, edition, home, partial(_load_update, build, options))
 
 
 def _load_update(
-    options: EngineOptions, weights: Checkpoint, pack_folder: Path | None, progress: Progress
+    build: Callable[[Checkpoint], Encoder],
+    options: EngineOptions,
+    weights: Checkpoint,
+    pack_folder: Path | None,
+    progress: Progress,
 ) -> EncoderRunner:
-    backend, plan = plan_encoder_backend(build_encoder(weights), options)
+    backend, plan = plan_encoder_backend(build(weights), options)
     return backend.load(plan.capacity, progress, pack_folder)

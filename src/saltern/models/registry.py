@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,14 @@ from saltern.models.qwen2 import read_qwen2
 from saltern.models.qwen3 import read_qwen3
 from saltern.models.sentence import read_recipe
 
-__all__ = ["build_encoder", "build_model", "check_supported", "is_encoder"]
+__all__ = [
+    "build_encoder",
+    "build_model",
+    "check_supported",
+    "encoder_builder",
+    "is_encoder",
+    "ties_embeddings",
+]
 
 _FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
     "llama": read_llama,
@@ -44,10 +52,20 @@ def build_model(checkpoint: Checkpoint) -> Model:
     return build_decoder(_read_architecture(checkpoint.config, checkpoint.config_name), checkpoint)
 
 
+def ties_embeddings(checkpoint: Checkpoint) -> bool:
+    """Whether a generator's config says that its head is its embedding."""
+    return _read_architecture(checkpoint.config, checkpoint.config_name).tied_embeddings
+
+
 def build_encoder(checkpoint: Checkpoint) -> Encoder:
+    return encoder_builder(checkpoint)(checkpoint)
+
+
+def encoder_builder(checkpoint: Checkpoint) -> Callable[[Checkpoint], Encoder]:
+    """Builds this encoder around any weights. Its folder is read now, and never again."""
     architecture = _read_encoder(checkpoint.config)
     recipe = read_recipe(checkpoint.folder, Config(checkpoint.config))
-    return assemble_encoder(architecture, recipe, checkpoint)
+    return partial(assemble_encoder, architecture, recipe)
 
 
 def _read_encoder(config: Mapping[str, Any]) -> EncoderArchitecture:

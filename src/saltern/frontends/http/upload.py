@@ -30,11 +30,15 @@ class FolderBody(Body):
         str | None, Field(validation_alias=AliasChoices("model_path", "path", "folder"))
     ] = None
     serialized_named_tensors: Any = Field(default=None, repr=False)  # LMDeploy's; only refused
+    drain_timeout: Any = None  # only refused
 
     def folder(self) -> str:
         if self.serialized_named_tensors is not None:
             name = "serialized_named_tensors"
             raise InvalidRequest(f"{name} holds {_NO_PICKLE}", param=name)
+        if self.drain_timeout is not None:
+            message = "drain_timeout goes in the query, as in /update_weights?drain_timeout=5"
+            raise InvalidRequest(message, param="drain_timeout")
         if not self.model_path or not self.model_path.isprintable():
             message = f"model_path must be the path of a folder on the server. {_INSTEAD}"
             raise InvalidRequest(message, param="model_path")
