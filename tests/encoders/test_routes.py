@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from openai.types import CreateEmbeddingResponse
 
 from saltern import LLM, InvalidRequest
 from tests.encoders.samples import CLS, MINILM, QUERY, SEP, TEXTS, words
-from tests.http.serving import CHAT, COMPLETIONS, HELLO, refusal, serve
+from tests.http.serving import CHAT, COMPLETIONS, HELLO, refusal, serve, wait_until
 
 EMBEDDINGS, SCORE, RERANK = "/v1/embeddings", "/v1/score", "/v1/rerank"
 ENCODER_ROUTES = [EMBEDDINGS, "/pooling", SCORE, "/score", RERANK, "/rerank", "/v2/rerank"]
@@ -74,6 +75,22 @@ def test_a_long_input_is_whole_refused_or_cut_as_asked(embedder, length):
     for given, index in ((text, 0), (["hi", text], 1), (tokens, 0)):
         message = refusal(embedder.post(EMBEDDINGS, input=given), param="input")
         assert f"input[{index}] is too long: {length} tokens" in message and "256" in message
+
+
+def test_a_cut_that_leaves_too_much_gives_the_true_length(embedder):
+    response = embedder.post(EMBEDDINGS, input=words(5000), truncate_prompt_tokens=8000)
+    assert "5002 tokens" in refusal(response, param="input")
+
+
+def test_a_request_has_the_ids_that_its_caller_gave(embedder):
+    assert embedder.reply(EMBEDDINGS, input="a", request_id="mine")["id"] == "embd-mine"
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(embedder.post, EMBEDDINGS, input=[[7632] * 256] * 200, session_id=7)
+        wait_until(lambda: not embedder.is_idle())
+        refusal(embedder.post(EMBEDDINGS, input="a", session_id=7), 409, "session_id")
+        assert embedder.post("/abort_request", session_id=7).status_code == 200
+        assert "aborted" in refusal(long.result(), 503)
+    assert len(vectors(embedder, "a", session_id=7)) == 1
 
 
 def test_a_cut_keeps_the_special_tokens_on_either_side(embedder):

@@ -135,6 +135,8 @@ class Packer:
         """Each text's tokens, cut to `most`. Of a text far past the limit, only a part is read."""
         enough = self._limits.max_seq_len + _UNSETTLED_TOKENS
         short = enough * _CHARACTERS_PER_TOKEN[0]
+        cut_to = _least(most, self._cut.tokens)
+        shortened = cut_to is not None and cut_to <= self._limits.max_seq_len
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = []
             for index, text in enumerate(texts[start : start + _TEXTS_AT_ONCE], start):
@@ -143,7 +145,7 @@ class Packer:
                 whole = part = prompt + text
                 if len(whole) > short:
                     part = self._clip(whole, enough)
-                if len(part) < len(whole) and most is None and self._cut.tokens is None:
+                if len(part) < len(whole) and not shortened:
                     raise self._too_long(whole, param, index)
                 some.append(part)
             for tokens in self._tokenizer.encode_many(some):

@@ -14,8 +14,8 @@ from saltern.contracts.encoding import EncodeRequest
 from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.encoding import Rows, ServedEncoder
-from saltern.frontends.http.body import Body, Unsupported
-from saltern.frontends.http.call import check_model
+from saltern.frontends.http.body import Unsupported
+from saltern.frontends.http.call import CallFields, check_model
 from saltern.frontends.http.connection import while_connected
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.intake import Intake
@@ -25,17 +25,15 @@ from saltern.frontends.http.ticket import Ticket
 from saltern.text.inputs import Cut
 
 
-class EncodeFields(Body):
+class EncodeFields(CallFields):
     """The fields that mean the same on every route of an encoder."""
 
     unsupported: ClassVar[Unsupported] = {"stream": (False,)}
 
-    model: str | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "right"
     use_activation: bool | None = None
     priority: Annotated[int, Field(ge=MIN_PRIORITY, le=MAX_PRIORITY)] = 0
-    cache_salt: Annotated[str | None, Field(repr=False)] = None  # met, since nothing is cached
 
     def cut(self) -> Cut:
         return Cut(tokens=self.truncate_prompt_tokens, side=self.truncation_side)
@@ -66,14 +64,15 @@ async def answer_with_rows(
     encoder = model.require_encoder()
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
-    Namespace(cache_salt=body.cache_salt)  # checks it
-    ticket = Ticket(request, model)
-    reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
+    Namespace(cache_salt=body.cache_salt)  # checks it; nothing is cached
+    ticket = Ticket(request, model, body.session)
+    reply_id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
     spelling = await lanes.run(size_bytes, partial(prepare, body, encoder, reply_id))
     work = replace(
         spelling.request,
         tenant=ticket.tenant,
         priority=body.priority,
+        session_id=body.session,
         fingerprint=ticket.fingerprint,
         created_s=ticket.created_s,
     )
