@@ -32,6 +32,7 @@ _PACKAGES = ("torch==2.13.0", "sentence-transformers==6.3.0", "onnxruntime==1.32
 _REFERENCE = "sentence-transformers"
 _PEERS = (_REFERENCE, "ONNX Runtime")
 _LEAST_COSINE = 0.999
+_FAR_BEHIND = 1.5
 
 Vectors = npt.NDArray[np.float32]
 Timed = Callable[[], tuple[float, Vectors]]
@@ -54,8 +55,8 @@ def main() -> None:
     option("--onnx", default=_GRAPH, help="the hub id with its onnx/model.onnx")
     option("--sentences", type=count, default=1000)
     option("--threads", type=count, default=usable_cpus())
-    option("--batches", type=count, nargs="+", default=[8, 16, 32])
-    option("--rounds", type=count, default=3)
+    option("--batches", type=count, nargs="+", default=[8, 16, 32, 64])
+    option("--rounds", type=count, default=6)
     option("--peer-python", type=Path, help="an interpreter with both peers; default: install one")
     try:
         _report(_measure(parser.parse_args()))
@@ -85,11 +86,10 @@ def _measure(arguments: argparse.Namespace) -> dict[Setting, list[float]]:
 
 
 def _take_turns(contenders: Mapping[Setting, Timed], rounds: int) -> dict[Setting, list[float]]:
-    """After the first round, each peer runs only at the batch size that has been its fastest."""
     walls_s: dict[Setting, list[float]] = defaultdict(list)
     reference, worst = None, defaultdict[str, float](lambda: 1.0)
     for number in range(rounds):
-        for setting in list(_best(walls_s).values() if number else contenders):
+        for setting in _still_racing(walls_s) if number else list(contenders):
             wall_s, vectors = contenders[setting]()
             walls_s[setting].append(wall_s)
             print(f"round {number + 1}: {setting[0]}, {wall_s:.2f} s", file=sys.stderr)
@@ -103,13 +103,22 @@ def _take_turns(contenders: Mapping[Setting, Timed], rounds: int) -> dict[Settin
     return walls_s
 
 
-def _best(walls_s: Mapping[Setting, list[float]]) -> dict[str, Setting]:
+def _still_racing(walls_s: Mapping[Setting, list[float]]) -> list[Setting]:
+    """Each peer at its best batch size, unless it is far behind the other; and saltern."""
     slowest_first = sorted(walls_s, key=lambda setting: -min(walls_s[setting]))
-    return {setting[0]: setting for setting in slowest_first}
+    best = {setting[0]: setting for setting in slowest_first}
+    limit_s = _FAR_BEHIND * _peer_s(walls_s)
+    return [
+        each for name, each in best.items() if name not in _PEERS or min(walls_s[each]) < limit_s
+    ]
+
+
+def _peer_s(walls_s: Mapping[Setting, list[float]]) -> float:
+    return min(min(each) for (name, _), each in walls_s.items() if name in _PEERS)
 
 
 def _report(walls_s: Mapping[Setting, list[float]]) -> None:
-    peer_s = min(min(each) for (name, _), each in walls_s.items() if name in _PEERS)
+    peer_s = _peer_s(walls_s)
     print("| | Batch | Best, s | Each round | Speed-up |\n| --- | --- | --- | --- | --- |")
     for (name, batch), each in walls_s.items():
         rounds, best_s = ", ".join(f"{wall_s:.2f}" for wall_s in each), min(each)
