@@ -1,5 +1,7 @@
 """The schema that a call's arguments are held to."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ _TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 # With any of these, `properties` may not be the whole list.
 _WIDENING = ("additionalProperties", "patternProperties", "minProperties", "$ref")
 _COMBINING = ("allOf", "anyOf", "oneOf")
+_BEYOND_A_LEXER = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # look-around, boundaries, back-references
 
 
 def enforced_schema(tool: Tool) -> dict[str, Any]:
@@ -17,8 +20,18 @@ def enforced_schema(tool: Tool) -> dict[str, Any]:
     if _lists_all(schema):
         schema["additionalProperties"] = False
     if not tool.strict:  # a keyword that cannot be enforced is then no reason to refuse
+        schema = json.loads(json.dumps(schema), object_hook=_enforceable)
         schema.setdefault("x-guidance", {"lenient": True})
     return schema
+
+
+def _enforceable(node: dict[str, Any]) -> dict[str, Any]:
+    """Drop what llguidance refuses even when it is lenient."""
+    if isinstance(pattern := node.get("pattern"), str) and _BEYOND_A_LEXER.search(pattern):
+        del node["pattern"]
+    if node.get("required", ()) is None:
+        del node["required"]
+    return node
 
 
 def outline(tool: Tool) -> dict[str, Any]:
