@@ -35,8 +35,9 @@ def accepts(marked_folder, marked_llm):
     def check(job, text):
         matcher = LLMatcher(tokenizer, job.request.sampling.grammar.lark, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
-        tokens = [*marked_llm.served.tokenizer.encode(text), EOS]
-        return matcher.validate_tokens(tokens) == len(tokens)
+        tokens = marked_llm.served.tokenizer.encode(text)  # singly, or a budget is not counted
+        taken = all(matcher.try_consume_tokens([token]) for token in tokens)
+        return taken and matcher.is_accepting()
 
     return check
 
@@ -107,6 +108,27 @@ def test_a_random_model_makes_valid_calls(family, model):
         assert (choice.content, choice.finish_reason) == ("", "tool_calls")
 
 
+@pytest.mark.parametrize("name", ["qwen", "opens-thinking", "mistral-named", "harmony"])
+def test_a_budget_closes_the_thinking(name, with_template, accepts):
+    family = FAMILIES[name]
+    model = with_template(family.template)
+    for tools, rest in [(None, family.answer + "At noon" * 20), (TOOLS, family.one)]:
+        job = job_for(model, tools=tools, thinking_budget=8)
+        for words in (0, 3, 12):
+            assert accepts(job, family.thought.replace("Hmm", " a" * words) + rest) == (words < 8)
+
+    opening = model.tokenizer.encode(family.thought.partition("Hmm")[0])
+    conversation = Conversation(messages=ASK, thinking_budget=8)
+    prompt = [*model.encode_chat(conversation), *opening]
+    for piece in (b" a", b"\xc3"):  # the second can be cut inside a character
+        token = model.tokenizer.vocabulary.pieces.index(piece)
+        params = SamplingParams(seed=1, max_tokens=60, logit_bias={token: 100})
+        job = model.prepare_chat(conversation, params, prompt=prompt, request_id="r")
+        [choice] = complete(model, job).outputs
+        assert len(choice.reasoning.replace(" ", "")) == (8 if piece == b" a" else 4)
+        assert choice.content
+
+
 def test_the_most_tools_compile(with_template):
     tools = [function(f"f{n}", **{f"a{n}": {"const": n}}) for n in range(MAX_TOOLS)]
     model = with_template("{{ tools | length }} <tool_call> {{ messages }}")
@@ -118,7 +140,11 @@ def test_the_most_tools_compile(with_template):
 def test_a_keyword_that_cannot_be_enforced_matters_only_if_strict(marked_llm):
     params, ports = SamplingParams(max_tokens=1), {"type": "array", "uniqueItems": True}
     marked_llm.chat(ASK, params, tools=[function("f", ports=ports)], tool_choice="required")
-    marked_llm.chat(ASK, params, tools=[function("f", port={"pattern": "(?=a)"})])
+    patterns = ["(?=a)", "^(?<!a)b$", r"\ba\b", r"(a)\1"]
+    tool = function("f", **{f"a{n}": {"pattern": each} for n, each in enumerate(patterns)})
+    tool["function"]["parameters"]["required"] = None
+    for choice in ("auto", "required"):
+        marked_llm.chat(ASK, params, tools=[tool], tool_choice=choice)
     with pytest.raises(InvalidRequest, match="uniqueItems") as caught:
         marked_llm.chat(ASK, params, tools=[function("f", strict=True, ports=ports)])
     assert caught.value.param == "tools"

@@ -119,7 +119,8 @@ class ChatTemplate:
                 [last] = read_messages(conversation.messages[-1:], developer_role=False)
                 continued = last["content"]
             start = thinking.start(self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:]), continued)
-        return self._markup.plan(read_offer(conversation), params, start)
+        offer = read_offer(conversation)
+        return self._markup.plan(offer, params, start, conversation.thinking_budget)
 
     @cached_property
     def _inputs(self) -> set[str]:

@@ -18,6 +18,7 @@ class Conversation:
     parallel_tool_calls: bool = True
     enable_thinking: bool | None = None  # None leaves it to the template
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # in tokens, from 1
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False

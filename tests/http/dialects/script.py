@@ -27,6 +27,7 @@ class Script:
 
     async def generate(self, request):
         self.prompt = self._tokenizer.decode(request.prompt)
+        self.grammar = request.sampling.grammar
         yield ACCEPTED
         await asyncio.sleep(self._pause_s)
         for token in self.tokens:

@@ -93,11 +93,11 @@ def test_thinking_settings(scripted):
     hidden = both_ways(server, thinking={"type": "adaptive", "display": "omitted"})
     assert [block.get("thinking") for block in hidden["content"]] == ["", None]
     wire.message(server, **ASK, thinking={"type": "enabled", "budget_tokens": 99})
-    assert script.prompt.endswith("assistant\n")
+    assert script.prompt.endswith("assistant\n") and script.grammar is None
+    wire.message(server, **ASK, thinking={"type": "enabled", "budget_tokens": 50})
+    assert "max_tokens=50" in script.grammar.lark
     wire.message(server, **ASK, thinking={"type": "disabled"}, output_config={"effort": "high"})
     assert script.prompt.endswith("<think></think>")
-    response = server.post(MESSAGES, **ASK, thinking={"type": "enabled", "budget_tokens": 50})
-    refusal(response, 400, "thinking.budget_tokens")
 
 
 def test_pings_follow_message_start(scripted):

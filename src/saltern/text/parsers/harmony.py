@@ -99,9 +99,10 @@ def _header(rules: Rules, channel: str) -> str:
 
 
 def _thinking_grammar(rules: Rules) -> str:
+    rest = f'{rules.thought(_END)} {rules.marker(_START)} "assistant"'
     if rules.start == "fresh":
-        return f"({_header(rules, 'analysis')} {_to_next_message(rules)})?"
-    return _to_next_message(rules) if rules.start == "thinking" else ""
+        return f"({_header(rules, 'analysis')} {rest})?"
+    return rest if rules.start == "thinking" else ""
 
 
 def _answer_opening(rules: Rules) -> str:

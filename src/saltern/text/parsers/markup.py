@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from saltern.contracts.errors import InvalidOption
+from saltern.contracts.errors import InvalidOption, InvalidRequest
 from saltern.contracts.lark import json_fragment, lark_fragment
 from saltern.contracts.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from saltern.contracts.request import Grammar
@@ -16,7 +16,7 @@ from saltern.text.parsers.arguments import enforced_schema, outline
 from saltern.text.parsers.format import CallFormat, ThinkingFormat
 from saltern.text.parsers.parser import ReplyParser
 from saltern.text.parsers.reply import Expected, Reply, Start
-from saltern.text.parsers.rules import Rules
+from saltern.text.parsers.rules import ANY_TEXT, Rules
 from saltern.text.parsers.think import MISTRAL_TAGS, THINK_TAGS
 from saltern.text.tools import Offer, Tool
 
@@ -42,7 +42,12 @@ class Markup:
     special: Mapping[str, int]  # those markers and endings that are special tokens
     vocabulary: Vocabulary
 
-    def plan(self, offer: Offer, params: SamplingParams, start: Start) -> ReplyPlan:
+    def plan(
+        self, offer: Offer, params: SamplingParams, start: Start, budget: int | None
+    ) -> ReplyPlan:
+        if budget is not None and self.thinking is None:
+            message = "thinking_budget cannot be honoured without a --reasoning-parser"
+            raise InvalidRequest(message, param="thinking_budget")
         if not offer.allowed and self.thinking is None:
             return ReplyPlan(params)
         form = params.structured_outputs
@@ -71,7 +76,8 @@ class Markup:
         endings = [self.special[name] for name in self.calls.endings if name in self.special]
         if endings and not params.ignore_eos:
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *endings])
-        if grammar := self._grammar(offer, _answer(params), start):
+        budget = None if start == "answering" else budget
+        if grammar := self._grammar(offer, _answer(params), start, budget):
             params = replace(params, structured_outputs=grammar)
         return ReplyPlan(params, new_parser)
 
@@ -85,21 +91,24 @@ class Markup:
             await self.calls.read(reply)
         await reply.copy_until()
 
-    def _grammar(self, offer: Offer, answer: Grammar | None, start: Start) -> Grammar | None:
-        if answer is None and not self._constrains(offer):
+    def _grammar(
+        self, offer: Offer, answer: Grammar | None, start: Start, budget: int | None
+    ) -> Grammar | None:
+        if answer is None and budget is None and not self._constrains(offer):
             return None
         arguments = {tool.name: self._arguments(tool, offer) for tool in offer.allowed}
-        rules = Rules(arguments, self.special, start=start, parallel=offer.parallel)
+        rules = Rules(arguments, self.special, start=start, parallel=offer.parallel, budget=budget)
         before = self.thinking.grammar(rules) if self.thinking else ""
+        opening = self.thinking.answer_opening(rules) if self.thinking else ""
         options, param = [], "tools"
         if offer.allowed:
             calls = self.calls.grammar(rules)
             options.append(calls.forced if offer.required or answer else calls.free)
         if answer is not None and not offer.required:
-            opening = self.thinking.answer_opening(rules) if self.thinking else ""
             options.append(f"{opening} {lark_fragment(answer.lark)}")
             param = param if any(tool.strict for tool in offer.allowed) else answer.param
-        return Grammar(rules.lark(f"{before} ({' | '.join(options)})"), param)
+        rest = " | ".join(options) or f"{opening} {ANY_TEXT}"
+        return Grammar(rules.lark(f"{before} ({rest})"), param)
 
     def _constrains(self, offer: Offer) -> bool:
         narrowed = not offer.parallel or len(offer.allowed) < len(offer.shown)

@@ -18,10 +18,12 @@ class Rules:
         *,
         start: Start,
         parallel: bool,
+        budget: int | None,
     ) -> None:
         """`arguments` has a fragment for each function, and `special` the markers' token ids."""
         self.start = start
         self.parallel = parallel
+        self.budget = budget  # of thinking, in tokens
         self._arguments = arguments
         self._special = special
         self._lines: list[str] = []
@@ -31,6 +33,18 @@ class Rules:
         if name in self._special:
             return f"({after} <[{self._special[name]}]>)"
         return self._add(f"{after} {text_fragment(name)}", "[lazy]")
+
+    def thought(self, closer: str) -> str:
+        """Any text and then the marker, which is forced once the budget is spent."""
+        if self.budget is None:
+            return self.marker(closer, after=ANY_TEXT)
+        limit = f"max_tokens={self.budget}"
+        cut = f"{self._add(ANY_TEXT, f'[{limit}]')} {self.marker(closer)}"
+        if closer in self._special:
+            return cut
+        # At the limit llguidance takes the first lexeme as finished, so this order matters.
+        closed = self._add(f"{ANY_TEXT} {text_fragment(closer)}", f"[lazy, {limit}]")
+        return f"({cut} | {closed})"
 
     def any_call(self, spell: Callable[[str, str], str]) -> str:
         """`spell` makes a call's fragment from its name and its arguments' fragment."""

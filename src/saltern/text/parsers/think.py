@@ -3,7 +3,9 @@
 from saltern.text.parsers.events import Reasoning
 from saltern.text.parsers.format import ThinkingFormat
 from saltern.text.parsers.reply import Reply, Start
-from saltern.text.parsers.rules import ANY_TEXT, Rules
+from saltern.text.parsers.rules import Rules
+
+_INDENT = r"/[ \n\r\t]{0,8}/"  # the reader skips it, so it must not get round a budget
 
 
 def _between(opener: str, closer: str) -> ThinkingFormat:
@@ -23,9 +25,9 @@ def _between(opener: str, closer: str) -> ThinkingFormat:
                 reply.drop()
 
     def grammar(rules: Rules) -> str:
-        rest = rf"{rules.marker(closer, after=ANY_TEXT)} /\n\n?/?"
+        rest = rf"{rules.thought(closer)} /\n\n?/?"
         if rules.start == "fresh":
-            return f"({rules.marker(opener)} {rest})?"
+            return f"({rules.marker(opener, after=_INDENT if rules.budget else '')} {rest})?"
         return rest if rules.start == "thinking" else ""
 
     return ThinkingFormat(markers=(opener, closer), start=start, read=read, grammar=grammar)

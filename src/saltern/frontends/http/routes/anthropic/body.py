@@ -30,6 +30,7 @@ _SPELLINGS = {
     "enable_thinking": "thinking",
     "prompt": "input_ids",
     "reasoning_effort": "output_config.effort",
+    "thinking_budget": "thinking.budget_tokens",
 }
 
 
@@ -193,9 +194,8 @@ class MessagesBody(CountBody):
     def job(self, model: ServedModel, request_id: str) -> Job:
         try:
             params = self._params()
-            self._check_budget(model)
             return model.prepare_chat(
-                self.conversation(model),
+                replace(self.conversation(model), thinking_budget=self._budget(model)),
                 params,
                 prompt=model.encode_prompt(self.input_ids) if self.input_ids else None,
                 request_id=request_id,
@@ -215,13 +215,13 @@ class MessagesBody(CountBody):
             raise InvalidRequest("give only one of stop and stop_sequences", param="stop_sequences")
         return replace(params, stop=self.stop_sequences) if self.stop_sequences else params
 
-    def _check_budget(self, model: ServedModel) -> None:
-        budget = self.thinking.budget_tokens if self.thinking else None
-        if model.thinks and budget is not None and budget < self.max_tokens - 1:
-            raise InvalidRequest(
-                "thinking.budget_tokens is not supported by this server below max_tokens - 1",
-                param="thinking",
-            )
+    def _budget(self, model: ServedModel) -> int | None:
+        """None unless it can bind, since it takes a grammar."""
+        thinking = self.thinking if model.thinks else None
+        if thinking is None or thinking.type == "disabled" or thinking.budget_tokens is None:
+            return None
+        binds = thinking.budget_tokens < min(self.max_tokens - 1, model.info.max_model_len)
+        return thinking.budget_tokens if binds else None
 
     def _as_anthropic_says_it(self, error: InvalidRequest, model: ServedModel) -> InvalidRequest:
         """Claude Code looks for these words, and then asks for less or compacts its history."""
