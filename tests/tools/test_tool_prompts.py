@@ -53,7 +53,9 @@ def prompt(model, messages=ASK, **options):
 @pytest.mark.parametrize("tools", [TOOLS, None])
 def test_parallel_and_cut_calls_are_accepted_back(model, tools):
     later = [{"role": "assistant", "content": "Six."}, {"role": "user", "content": "Thanks"}]
-    for history in (HISTORY, HISTORY + later):
+    silent = [{**m, "content": ""} if "tool_calls" in m else m for m in HISTORY]
+    reminder = {"role": "developer", "content": "Use words."}
+    for history in (HISTORY, HISTORY + later, silent + later[1:], [*HISTORY, reminder, *later]):
         text = prompt(model, history, tools=tools)
         for part in ("Brest", ": tr", *(message["content"] for message in history)):
             assert part in text

@@ -12,16 +12,16 @@ def arrangements(messages: list[Message], *, with_tools: bool) -> Iterator[list[
     """The conversation as it is, and then in ever less faithful forms."""
     yield messages
     forms = [_merge_instructions(messages)]  # many templates take one system message only
-    if len(forms[0]) < len(messages):
+    if forms[0] != messages:
         yield forms[0]
     with_tools |= any("tool_calls" in message for message in messages)
     if with_tools and (folded := _fold_instructions(forms[0])):
         # Gemma has no system role, and Mistral drops that message after a tool's result.
         forms.append(folded)
         yield folded
-    if any("tool_calls" in message and message["content"] for message in messages):
-        # Llama prints a call without its message's text. So does Mistral, which also wants no more
-        # than one text from the assistant between two of the user's.
+    if any("tool_calls" in message for message in messages):
+        # Llama prints a call without its message's text. So does Mistral, which also wants exactly
+        # one text from the assistant between two of the user's.
         yield from map(_text_apart_from_calls, forms)
         yield from (_one_text_a_turn(_text_apart_from_calls(form)) for form in forms)
 
@@ -54,10 +54,13 @@ def count_instructions(messages: Sequence[Message]) -> int:
 
 
 def _merge_instructions(messages: list[Message]) -> list[Message]:
-    if (count := count_instructions(messages)) < 2:
+    """One message at the start, for all of them wherever they stand."""
+    instructions = [message for message in messages if message["role"] in _INSTRUCTIONS]
+    if not instructions:
         return messages
-    content = "\n\n".join(message["content"] for message in messages[:count])
-    return [{**messages[0], "content": content}, *messages[count:]]
+    content = "\n\n".join(message["content"] for message in instructions)
+    rest = (message for message in messages if message["role"] not in _INSTRUCTIONS)
+    return [{**instructions[0], "content": content}, *rest]
 
 
 def _fold_instructions(messages: Sequence[Message]) -> list[Message] | None:
@@ -79,9 +82,12 @@ def _text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
 
 
 def _one_text_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """Join what the assistant says between two user messages into the last of its texts."""
+    """Join what the assistant says between two user messages into one text, if need be empty."""
     result: list[Message] = []
-    for _, group in groupby(messages, key=lambda message: message["role"] == "user"):
+    said: list[int] = []
+    for by_user, group in groupby(messages, key=lambda message: message["role"] == "user"):
+        if by_user and result and result[-1]["role"] == "tool" and not said:
+            result.append({"role": "assistant", "content": ""})
         turn = dict(enumerate(group))
         said = [i for i, m in turn.items() if m["role"] == "assistant" and "tool_calls" not in m]
         if said:
