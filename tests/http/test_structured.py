@@ -167,3 +167,9 @@ def test_two_constraints_are_refused(server):
         COMPLETIONS, prompt="a", guided_json=FLAG, response_format=schema_format(FLAG)
     )
     assert "response_format" in refusal(response, param="guided_json")
+
+
+def test_a_dead_end_in_mid_answer_is_the_callers_error(server):
+    body = {"prompt": "Hi", "guided_grammar": 'start: "1" /[^\\s\\S]/'}
+    assert "after 1 tokens" in refusal(server.post(COMPLETIONS, **body), param="guided_grammar")
+    assert server.chunks(COMPLETIONS, **body)[-1]["error"]["param"] == "guided_grammar"

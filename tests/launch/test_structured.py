@@ -25,6 +25,9 @@ def test_a_worker_refuses_a_broken_grammar_and_resumes_a_good_one(tiny_model):
         with pytest.raises(InvalidRequest, match="strng") as caught:
             llm.generate("One", SamplingParams(structured_outputs={"json": {"type": "strng"}}))
         assert caught.value.param == "structured_outputs"
+        with pytest.raises(InvalidRequest, match="after 1 tokens"):
+            dead_end = {"grammar": 'start: "1" /[^\\s\\S]/'}
+            llm.generate("One", SamplingParams(structured_outputs=dead_end))
 
         assert asyncio.run(answer(llm, kill=False)) == asyncio.run(answer(llm, kill=True))
         assert llm.served.monitor.statistics().resumed_requests == 1

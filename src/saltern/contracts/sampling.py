@@ -17,7 +17,7 @@ from saltern.contracts.limits import (
 )
 from saltern.contracts.request import Grammar, Sampling
 from saltern.contracts.structured import StructuredOutputs
-from saltern.contracts.unicode import well_formed as well_formed
+from saltern.contracts.unicode import well_formed
 
 PLAIN_PROMPT_MAX_TOKENS = 16
 """OpenAI's default length for a completion. A chat may fill the context."""

@@ -53,7 +53,7 @@ class _Questions:
     prompt_scores: list[tuple[Group, Score]] = field(default_factory=list)
     draws: list[tuple[Sequence, Draw]] = field(default_factory=list)
     endings: list[tuple[Sequence, FinishReason]] = field(default_factory=list)  # with no draw
-    failures: list[tuple[Group, str]] = field(default_factory=list)
+    failures: list[tuple[Group, InvalidRequest]] = field(default_factory=list)
 
 
 class Engine:
@@ -314,8 +314,8 @@ class Engine:
         for sequence, reason in asked.endings:
             if not sequence.group.finished:
                 self._emit(sequence, sequence.output.finish(reason), events)
-        for group, message in asked.failures:
-            self._fail(group, events, message)
+        for group, fault in asked.failures:
+            self._fail(group, events, fault)
         return events
 
     def _ask(self, asked: _Questions, sequence: Sequence, work: Slice, row: int) -> None:
@@ -424,11 +424,11 @@ class Engine:
             self._remove(sequence)
         self._meter.sent(sequence, delta)
 
-    def _fail(self, group: Group, events: list[Event], message: str = _NO_ANSWER) -> None:
+    def _fail(self, group: Group, events: list[Event], fault: InvalidRequest | None = None) -> None:
         if not group.finished:
             self.abort(group)
             self.board.count("failed_requests")
-            events.append((group, EngineError(message)))
+            events.append((group, fault or EngineError(_NO_ANSWER)))
 
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)

@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 
 from saltern.backends.runner import Draw
+from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.grammar.program import Cursor
 from saltern.engine.grammar.wire import Mask
@@ -95,11 +96,12 @@ class Sequence:
         return self.cursor is not None and self.cursor.sits_out
 
     @property
-    def grammar_fault(self) -> str | None:
+    def grammar_fault(self) -> InvalidRequest | None:
         grammar, reason = self.group.request.sampling.grammar, self.cursor and self.cursor.error
         if grammar is None or reason is None:
             return None
-        return f"{grammar.param} cannot be enforced after {self.output.length} tokens: {reason}."
+        message = f"{grammar.param} cannot be enforced after {self.output.length} tokens: {reason}"
+        return InvalidRequest(message, param=grammar.param)
 
     @property
     def first_wanted(self) -> int:

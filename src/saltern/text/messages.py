@@ -6,7 +6,7 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_JSON_DEPTH
-from saltern.contracts.sampling import well_formed
+from saltern.contracts.unicode import well_formed
 
 Message = dict[str, Any]
 """Has a known `role` and a string `content`, and no field that is None."""

@@ -41,6 +41,7 @@ class ResumingEngine(SocketEngine):
         journal = Journal(request) if isinstance(request, Request) else RowJournal(request)
         blame = Blame(request.key, self.processes().deaths)
         while True:
+            taken = False  # by this engine
             try:
                 async with self._connected() as connection:
                     # An engine has greeted us, so the deaths of all before it are on the board.
@@ -51,6 +52,7 @@ class ResumingEngine(SocketEngine):
                     attempt = journal.next_try(suspect=blame.suspect)
                     async with aclosing(connection.answer(attempt)) as deltas:
                         async for delta in deltas:
+                            taken = True
                             if delta is not ACCEPTED:
                                 blame.note_progress()
                             if (fresh := journal.record(delta)) is not None:
@@ -59,7 +61,7 @@ class ResumingEngine(SocketEngine):
             except EngineLost:
                 self._check_running()
             except InvalidRequest as error:
-                if not journal.accepted:
+                if taken or not journal.accepted:
                     raise
                 # The new engine may have found less memory, and so a shorter context.
                 raise EngineError(f"The request cannot be resumed. {error}") from None

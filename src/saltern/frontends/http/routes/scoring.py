@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.sampling import well_formed
+from saltern.contracts.unicode import well_formed
 from saltern.frontends.encoding import Rows, Scoring, ServedEncoder, Texts
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Body, Items, Unsupported, described, documented
