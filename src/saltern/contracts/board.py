@@ -50,6 +50,7 @@ _MAX_DETAIL = 2000  # characters
 _PARTS = {
     "heartbeat": 3,  # when it began, when the next is due, the number of keys
     "load": 6,  # open and running requests; used, cached and total blocks; the block size
+    "sessions": 1,
     "version": 1,  # of the process facts; its lowest bit picks their page
     **dict.fromkeys(_COUNTERS, 1),
     **{name: 1 + len(bounds) + 1 for name, bounds in _BOUNDS.items()},  # the total, the counts
@@ -132,6 +133,7 @@ class Board:
             cached_kv_blocks=cached,
             total_kv_blocks=total,
             kv_block_size=size,
+            kv_sessions=self._integers[_AT["sessions"]],
         )
 
     def statistics(self) -> Statistics:
@@ -178,7 +180,11 @@ class Board:
         words[_LOAD + 1], words[_LOAD + 2] = running_requests, used_blocks
         words[_LOAD + 3] = cached_blocks
 
+    def set_sessions(self, count: int) -> None:
+        self._integers[_AT["sessions"]] = count
+
     def clear_usage(self) -> None:
+        self.set_sessions(0)
         self.set_usage(0, 0, 0)
         self.tenants.clear("running_requests", "cached_blocks")
 

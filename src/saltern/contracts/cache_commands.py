@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from saltern.contracts.control import Command
+from saltern.contracts.handoff import HandoffCommand
 from saltern.contracts.kv_events import Cursor, EventPage
 from saltern.contracts.tenancy import Namespace
 
@@ -58,4 +59,4 @@ class TakeEvents(Command[EventPage], frozen=True):
     answer: ClassVar[Any] = EventPage
 
 
-CacheCommand = Evict | Truncate | Reset | GetUsage | ReadEvents | TakeEvents
+CacheCommand = Evict | Truncate | Reset | GetUsage | ReadEvents | TakeEvents | HandoffCommand

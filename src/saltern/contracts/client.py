@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from saltern.contracts.encoding import EncodeLimits
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.handoff import Role
 from saltern.contracts.request import Delta, Request
 
 ModelKind = Literal["generator", "embedder", "cross_encoder"]
@@ -31,6 +32,7 @@ class Load:
     cached_kv_blocks: int  # held by none, and kept for their prefix
     total_kv_blocks: int
     kv_block_size: int
+    kv_sessions: int = 0  # that a prefill engine holds; their blocks count as used
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +55,9 @@ class EngineInfo:
     kv_events_replay_endpoint: str | None = None
     kind: ModelKind = "generator"
     output_size: int | None = None  # of an encoder: its embedding's length, or its labels
+    role: Role = "aggregated"
+    kv_transfer_endpoint: str | None = None  # of a prefill engine, as bound
+    kv_transfer_advertise: str | None = None  # as its sessions name it; both are tcp://HOST:PORT
 
     @property
     def encode_limits(self) -> EncodeLimits | None:

@@ -19,6 +19,21 @@ class SessionInUse(InvalidRequest):
     """Another open request of the same tenant has this session id."""
 
 
+class RoleMismatch(InvalidRequest):
+    """An engine of this role does not serve such a request."""
+
+
+class SessionRefused(InvalidRequest):
+    """A KV session that is not genuine, or is of another model, namespace or prompt."""
+
+    def __init__(self, message: str, *, param: str | None = "kv_session") -> None:
+        super().__init__(message, param=param)
+
+
+class SessionNotFound(SessionRefused):
+    """A KV session that has expired, or was pulled or freed already."""
+
+
 class InvalidOption(SalternError, ValueError):
     """A start-up option that is out of range, or that this machine cannot honour."""
 
@@ -35,6 +50,10 @@ class EngineLost(EngineError):
     """The engine as a whole has stopped. Another could resume the request."""
 
 
+class TransferFailed(EngineError):
+    """The blocks of a KV session could not be pulled."""
+
+
 class Asleep(EngineError):
     """An operator has put the engine to sleep. Nothing was started."""
 
@@ -49,3 +68,7 @@ class Overloaded(SalternError):
     def __init__(self, message: str, *, retry_after_s: int = 1) -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
+
+
+HANDOFF_ERRORS = (SessionRefused, TransferFailed)
+"""They may follow ACCEPTED, but no other delta. The request can be sent without its session."""

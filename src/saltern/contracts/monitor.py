@@ -80,6 +80,9 @@ class Statistics:
     drafted_tokens: int
     accepted_tokens: int
     kv_events: int  # and so the next one's id
+    pulled_blocks: int = 0  # that came from a prefill engine
+    failed_pulls: int = 0
+    dropped_sessions: int = 0  # that expired, or gave way to a prompt
 
     queue_time_s: Histogram  # from a request's creation to its first step
     first_token_time_s: Histogram  # from a request's creation

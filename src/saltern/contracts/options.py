@@ -84,7 +84,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint(Text):
-    """A ZeroMQ address to bind. The host * is every interface, and the port 0 any free one."""
+    """An address to bind. The host * is every interface, and the port 0 any free one."""
 
     def check(self, value: object) -> str:
         self.split(value)
@@ -96,6 +96,10 @@ class Endpoint(Text):
         if match is None or int(match[3]) > 65535:
             raise ValueError(f"must be tcp://HOST:PORT, with a port up to 65535, got {value!r}")
         return match[1] or match[2], int(match[3])
+
+    @staticmethod
+    def join(host: str, port: int) -> str:
+        return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,6 +346,33 @@ class EngineOptions(Options):
     kv_disk_size: int | None = _option(
         None, Size(), "Cache", "the most that this folder may hold (default: 16GiB)"
     )
+    role: str = _option(
+        "aggregated",
+        OneOf(("aggregated", "prefill", "decode")),
+        "Fleet",
+        "a prefill engine only computes prompts, and a decode engine can pull their KV blocks",
+    )
+    fleet_key: str | None = _option(
+        None,
+        Secret(),
+        "Fleet",
+        "shared by prefill and decode engines (default: --admin-key, else this machine's own)",
+    )
+    kv_transfer_endpoint: str | None = _option(
+        None,
+        Endpoint(),
+        "Fleet",
+        "tcp://HOST:PORT on which a prefill engine serves blocks (default: --host, a free port)",
+    )
+    kv_transfer_advertise: str | None = _option(
+        None, Endpoint(), "Fleet", "where decode engines reach that (default: as it is bound)"
+    )
+    kv_session_timeout: float = _option(
+        60.0, Seconds(), "Fleet", "how long a prefill engine holds blocks that nobody pulls"
+    )
+    kv_transfer_timeout: float = _option(
+        10.0, Seconds(), "Fleet", "how long the other end of a transfer may stall"
+    )
 
     def __post_init__(self) -> None:
         if isinstance(folder := vars(self)["kv_disk"], os.PathLike):
@@ -349,6 +380,24 @@ class EngineOptions(Options):
         super().__post_init__()
         self._check_events()
         self._settle_disk()
+        self._check_role()
+
+    def under(self, server: ServerOptions) -> Self:
+        """These options, with the defaults that follow from those of the engine's server."""
+        if self.role == "aggregated":
+            return self
+        endpoint = self.kv_transfer_endpoint
+        if self.role == "prefill" and endpoint is None:
+            endpoint = Endpoint.join(server.host, 0)
+        key = self.fleet_key or server.admin_key
+        return dataclasses.replace(self, fleet_key=key, kv_transfer_endpoint=endpoint)
+
+    def _check_role(self) -> None:
+        for name in ("kv_transfer_endpoint", "kv_transfer_advertise"):
+            if self.role != "prefill" and vars(self)[name] is not None:
+                raise InvalidOption(f"{name} (--{name.replace('_', '-')}) needs --role prefill.")
+        if self.role == "aggregated" and self.fleet_key is not None:
+            raise InvalidOption("fleet_key (--fleet-key) needs --role prefill or --role decode.")
 
     def _settle_disk(self) -> None:
         if self.kv_disk is None:

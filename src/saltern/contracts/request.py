@@ -2,9 +2,10 @@
 
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from saltern.contracts.handoff import KvSession
 from saltern.contracts.tenancy import Namespace, Tenant
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -89,6 +90,9 @@ class Request:
     resume: Resume | None = None  # never Overloaded either
     session_id: int | None = None  # by which an operator can abort it
     fingerprint: str | None = None  # rather than meet other weights, it ends with "abort"
+    hold_kv: bool = False  # for a prefill engine: keep the prompt's blocks under a session
+    kv_session: KvSession | None = None  # for a decode engine: pull the prompt's blocks
+    probe: bool = False  # a health check, which an engine of any role serves
     # Callers choose ids, which may be equal. The key names it in the record of a crash.
     key: int = field(default_factory=new_key, compare=False, repr=False)  # 0 to 2**63 - 1
     # On `time.monotonic`, which the processes of one machine share. Latencies count from here,
@@ -105,6 +109,11 @@ class Request:
     def open_choices(self) -> int:
         """The number of finish reasons that end its stream."""
         return self.n if self.resume is None else self.resume.open_choices
+
+    def for_prefill(self) -> "Request":
+        """What to ask of a prefill engine. Its one delta has no token, and reports the session."""
+        sampling = Sampling(max_tokens=0)
+        return replace(self, sampling=sampling, n=1, resume=None, hold_kv=True, kv_session=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +132,7 @@ class PromptReport:
 
     cached_tokens: int
     scores: tuple[TokenScore, ...] | None = None  # of every prompt token but the first
+    kv_session: KvSession | None = None  # if `hold_kv` asked for one, and it was not aborted
 
 
 @dataclass(frozen=True, slots=True)

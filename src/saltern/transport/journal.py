@@ -29,7 +29,8 @@ class Journal:
             for choice in range(self._request.n)
         )
         resume = Resume(choices=choices, prompt_reported=self._prompt_reported, suspect=suspect)
-        return replace(self._request, resume=resume)
+        session = None if self._prompt_reported else self._request.kv_session  # it serves once
+        return replace(self._request, resume=resume, kv_session=session)
 
     def record(self, delta: Delta) -> Delta | None:
         """Return what to pass on to the caller, if anything."""

@@ -12,7 +12,16 @@ from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest
-from saltern.contracts.errors import EngineError, InvalidRequest, Overloaded, SalternError
+from saltern.contracts.errors import (
+    EngineError,
+    InvalidRequest,
+    Overloaded,
+    RoleMismatch,
+    SalternError,
+    SessionNotFound,
+    SessionRefused,
+    TransferFailed,
+)
 from saltern.contracts.host import Work
 from saltern.contracts.management import ManagementCommand
 from saltern.contracts.request import Delta, Grammar, Request
@@ -20,6 +29,9 @@ from saltern.transport.frames import ProtocolError, pack_frame
 
 _T = TypeVar("_T")
 _UNENCODABLE = (OverflowError, TypeError, UnicodeEncodeError)
+_REFUSALS: dict[str, type[InvalidRequest]] = {
+    each.__name__: each for each in (RoleMismatch, SessionRefused, SessionNotFound)
+}
 
 
 class Submit(Struct, array_like=True, tag=1):
@@ -54,25 +66,26 @@ class Hello(Struct, array_like=True, tag=3):
 
 
 class Failure(Struct, array_like=True, tag=9):
-    kind: Literal["invalid", "overloaded", "failed"]
+    kind: Literal["invalid", "overloaded", "failed", "transfer"]
     message: str
     param: str | None = None
     retry_after_s: int = 0
+    refusal: str = ""  # the name of an invalid request's class
 
     @classmethod
     def of(cls, error: SalternError) -> "Failure":
         if isinstance(error, InvalidRequest):
-            return cls("invalid", str(error), param=error.param)
+            return cls("invalid", str(error), param=error.param, refusal=type(error).__name__)
         if isinstance(error, Overloaded):
             return cls("overloaded", str(error), retry_after_s=error.retry_after_s)
-        return cls("failed", str(error))
+        return cls("transfer" if isinstance(error, TransferFailed) else "failed", str(error))
 
     def error(self) -> SalternError:
         if self.kind == "invalid":
-            return InvalidRequest(self.message, param=self.param)
+            return _REFUSALS.get(self.refusal, InvalidRequest)(self.message, param=self.param)
         if self.kind == "overloaded":
             return Overloaded(self.message, retry_after_s=self.retry_after_s)
-        return EngineError(self.message)
+        return (TransferFailed if self.kind == "transfer" else EngineError)(self.message)
 
 
 Item = tuple[int, Delta | Encoded | Failure | None]
