@@ -31,7 +31,7 @@ _PERSON = {
     "required": ["name", "age", "role", "story"],
     "additionalProperties": False,
 }
-_SLOW = {
+_SLOW: dict[str, dict[str, Any]] = {
     "a slow compile": {
         "json": {
             "type": "object",
@@ -107,7 +107,7 @@ def _wall_s(server: Server, bodies: list[dict[str, Any]]) -> float:
 def _gaps(server: Server) -> Iterator[str]:
     complete(server, random_request(16, 4))
     yield _beside(server, "nothing", partial(time.sleep, 2))
-    forms = {"the server's first grammar": {"json": _PERSON}, **_SLOW}
+    forms: dict[str, dict[str, Any]] = {"the server's first grammar": {"json": _PERSON}, **_SLOW}
     for name, form in forms.items():
         yield _beside(server, name, partial(_ask, server, form))
 
