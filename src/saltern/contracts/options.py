@@ -258,6 +258,35 @@ class ProcessOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DynamoOptions(Options):
+    discovery_backend: str | None = _option(
+        None,
+        OneOf(("etcd", "kubernetes", "file")),
+        "Dynamo",
+        "where workers and frontends find each other (default: DYN_DISCOVERY_BACKEND, else etcd)",
+    )
+    event_plane: str | None = _option(
+        None,
+        OneOf(("zmq", "nats")),
+        "Dynamo",
+        "what carries KV events and load (default: DYN_EVENT_PLANE, else zmq)",
+    )
+    namespace: str | None = _option(
+        None, Text(), "Dynamo", "the deployment to join (default: DYN_NAMESPACE, else dynamo)"
+    )
+    component: str | None = _option(
+        None, Text(), "Dynamo", "this worker's pool (default: backend, or prefill in that role)"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("namespace", "component"):
+            if (value := vars(self)[name]) and not re.fullmatch(r"[\w-]+", value, re.ASCII):
+                message = f"{name} (--{name}) may hold only letters, digits, _ and -, got {value!r}"
+                raise InvalidOption(message)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     served_model_name: str | None = _option(
         None, Text(), "Model", "the model's name in the API (default: MODEL)"

@@ -12,6 +12,7 @@ from saltern.contracts.errors import SalternError
 from saltern.contracts.options import (
     DEFAULT_MODEL,
     Count,
+    DynamoOptions,
     EngineOptions,
     ModelOptions,
     OneOf,
@@ -62,6 +63,16 @@ def build_parser() -> argparse.ArgumentParser:
     sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
     _add_options(serve, [option for each in sets for option in each.describe()])
 
+    dynamo = add_command("dynamo", "Run an engine as a worker of NVIDIA Dynamo.")
+    _add_model(dynamo)
+    kept = ("shutdown_timeout", "hang_timeout", "log_format", "log_level")
+    own = [
+        each for each in ServerOptions.describe() + ProcessOptions.describe() if each.name in kept
+    ]
+    _add_options(
+        dynamo, DynamoOptions.describe() + own + ModelOptions.describe() + EngineOptions.describe()
+    )
+
     bench = add_command("bench", "Time an OpenAI-style server on the standard workloads.")
     _add_bench_arguments(bench)
 
@@ -78,6 +89,17 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
 
         return serve(
             arguments["model"],
+            ServerOptions.pick(arguments),
+            ProcessOptions.pick(arguments),
+            ModelOptions.pick(arguments),
+            EngineOptions.pick(arguments),
+        )
+    if command == "dynamo":
+        from saltern.launch.dynamo import dynamo
+
+        return dynamo(
+            arguments["model"],
+            DynamoOptions.pick(arguments),
             ServerOptions.pick(arguments),
             ProcessOptions.pick(arguments),
             ModelOptions.pick(arguments),

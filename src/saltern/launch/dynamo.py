@@ -1,0 +1,151 @@
+"""`saltern dynamo`: this process is Dynamo's worker, and supervises the engine's."""
+
+import asyncio
+import importlib
+import logging
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from saltern import __version__
+from saltern.contracts.errors import SHUT_DOWN, InvalidOption, ModelError
+from saltern.contracts.options import (
+    DynamoOptions,
+    EngineOptions,
+    ModelOptions,
+    ProcessOptions,
+    ServerOptions,
+)
+from saltern.launch.hosting import Hosted, in_a_worker
+from saltern.launch.logs import log_to_stderr
+from saltern.launch.manifest import Manifest, read_facts
+from saltern.launch.network import raise_open_file_limit
+from saltern.launch.progress import log_progress
+from saltern.launch.supervisor import Plan
+
+if TYPE_CHECKING:
+    from saltern.frontends.dynamo.card import Card
+    from saltern.frontends.dynamo.worker import Cluster
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def dynamo(
+    name: str,
+    options: DynamoOptions,
+    server_options: ServerOptions,
+    process_options: ProcessOptions,
+    model_options: ModelOptions,
+    engine_options: EngineOptions,
+) -> int:
+    for number in _STOP_SIGNALS:  # a container's first process never gets a signal it leaves alone
+        signal.signal(number, signal.default_int_handler)
+    log_to_stderr(server_options.log_format, server_options.log_level)
+    raise_open_file_limit()
+    plan = Plan(
+        model=name,
+        model_options=model_options,
+        engine_options=engine_options,
+        process_options=process_options,
+        progress=log_progress,
+    )
+    try:
+        with suppress(KeyboardInterrupt):
+            _require_runtime()
+            cluster = _cluster(options, engine_options.role)
+            hosted = in_a_worker(plan)
+            try:
+                card = _card(hosted, plan)
+                uvloop.run(_work(hosted, card, cluster, server_options.shutdown_timeout))
+            finally:
+                for number in _STOP_SIGNALS:
+                    signal.signal(number, signal.SIG_IGN)
+                hosted.stop(SHUT_DOWN)
+                hosted.wait()
+    finally:
+        logging.shutdown()  # an error's reason is the last line
+    return 0
+
+
+def _require_runtime() -> None:
+    try:
+        importlib.import_module("dynamo.runtime")
+    except ImportError:
+        raise InvalidOption(
+            "saltern dynamo needs Dynamo's runtime. "
+            'In a clone of saltern, run: pip install ".[dynamo]"'
+        ) from None
+
+
+def _cluster(options: DynamoOptions, role: str) -> "Cluster":
+    """What no flag sets comes from the variables that Dynamo's Kubernetes operator sets."""
+    from saltern.frontends.dynamo.worker import Cluster
+
+    variables = {
+        name: os.environ.get(f"DYN_{name.upper()}")
+        for name in ("discovery_backend", "event_plane", "namespace")
+    }
+    options = DynamoOptions(
+        **{name: value or variables.get(name) or None for name, value in vars(options).items()}
+    )
+    suffix = os.environ.get("DYN_NAMESPACE_WORKER_SUFFIX")
+    return Cluster(
+        discovery_backend=options.discovery_backend or "etcd",
+        event_plane=options.event_plane or "zmq",
+        namespace=(options.namespace or "dynamo") + (f"-{suffix}" if suffix else ""),
+        component=options.component or ("prefill" if role == "prefill" else "backend"),
+    )
+
+
+def _card(hosted: Hosted, plan: Plan) -> "Card":
+    from saltern.frontends.dynamo.card import Card
+
+    assert hosted.directory is not None
+    manifest = read_facts(hosted.directory.manifest, Manifest)
+    if manifest.encoder:
+        raise ModelError(f"A Dynamo worker generates text, and {plan.model} is an encoder.")
+    if not (folder := Path(manifest.source)).is_dir():
+        raise ModelError(
+            f"Dynamo's frontend reads the tokenizer from a model's folder, and {plan.model} is a "
+            "GGUF file. Name the original model, with --quantization."
+        )
+    template_file = None
+    if plan.model_options.chat_template is not None:
+        template_file = hosted.directory.path / "chat_template.jinja"
+        template_file.write_text(manifest.chat_template or "")
+    return Card(
+        folder=folder,
+        template_file=template_file,
+        tool_call_parser=manifest.tool_call_parser,
+        reasoning_parser=manifest.reasoning_parser,
+        prefix_caching=plan.engine_options.enable_prefix_caching,
+    )
+
+
+async def _work(hosted: Hosted, card: "Card", cluster: "Cluster", timeout_s: float) -> None:
+    from saltern.frontends.dynamo.worker import Worker
+
+    worker, signalled = Worker(hosted.served, card, cluster, hosted.stop), False
+
+    def drain(number: int) -> None:
+        nonlocal signalled
+        # Only Ctrl-C hurries, since `timeout` and others send SIGTERM twice at once.
+        worker.drain(0 if signalled and number == signal.SIGINT else timeout_s)
+        signalled = True
+
+    def announce(worker_id: int) -> None:
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, drain, number)
+        logger.info(
+            f"saltern {__version__} serves {hosted.served.name} at dyn://{cluster.path()} "
+            f"(worker {worker_id}, role {hosted.served.info.role})",
+            extra={"fields": {"worker_id": worker_id}},
+        )
+
+    await worker.run(announce)
