@@ -14,9 +14,12 @@
 #if defined(EMULATE_AVX512) && defined(TIER_AVX512)  // unrolled, it takes far too long to compile
 #define INLINE static __attribute__((noinline, unused))
 #define UNROLLED_FOR for
-#else
+#elif defined(TIER_AVX512) || defined(TIER_AVX2) || defined(TIER_NEON)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#else  // plain C has no register tiles to gain by it, and would take minutes to compile
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 1") for
 #endif
 
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
