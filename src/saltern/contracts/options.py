@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -24,6 +25,8 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?(?:([kmgt])(i?))?b?", re.IGNOREC
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _ENDPOINT = re.compile(r"tcp://(?:(\*|[\w.-]+)|\[([\da-fA-F:.]+)\]):(\d{1,5})", re.ASCII)
+_HOST = r"(?:[\w.-]+|\[[\da-fA-F:.]+\])"
+_URL = re.compile(rf"(?i:https?)://{_HOST}(?::(\d{{1,5}}))?(?:/[\w.~-]+)*", re.ASCII)
 _DAY_S = 86400
 
 
@@ -100,6 +103,18 @@ class Endpoint(Text):
     @staticmethod
     def join(host: str, port: int) -> str:
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Url(Text):
+    """Of an HTTP server. It is not shown when refused, since it may hold a password."""
+
+    def check(self, value: object) -> str:
+        match = _URL.fullmatch(value.removesuffix("/")) if isinstance(value, str) else None
+        if match is None or not 0 < int(match[1] or 80) <= 65535:
+            raise ValueError("must be http://HOST:PORT or https://HOST:PORT")
+        urlsplit(match[0])  # it refuses a bad IPv6 address
+        return match[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,6 +270,25 @@ class ProcessOptions(Options):
     hang_timeout: float = _option(
         5.0, Seconds(), "Deadlines", "how long the engine may be stuck before it is restarted"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProxyOptions(Options):
+    proxy_url: str | None = _option(
+        None, Url(), "Fleet", "register with the `saltern route` at this URL; needs --grpc-port"
+    )
+    proxy_key: str | None = _option(
+        None, Secret(), "Fleet", "that router's admin key (default: --admin-key)"
+    )
+    proxy_advertise: str | None = _option(
+        None, Text(), "Fleet", "HOST:PORT at which it reaches --grpc-port (default: as it is bound)"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("proxy_key", "proxy_advertise"):
+            if self.proxy_url is None and vars(self)[name] is not None:
+                raise InvalidOption(f"{name} (--{name.replace('_', '-')}) needs --proxy-url.")
 
 
 @dataclass(frozen=True, kw_only=True)

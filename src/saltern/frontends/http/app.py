@@ -18,6 +18,7 @@ from saltern.frontends.http.routes.completions import completions_router
 from saltern.frontends.http.routes.generate import generate_router
 from saltern.frontends.http.routes.management import management_router
 from saltern.frontends.http.routes.models import models_router
+from saltern.frontends.http.routes.nodes import nodes_router
 from saltern.frontends.http.routes.pooling import pooling_router
 from saltern.frontends.http.routes.responses import responses_router
 from saltern.frontends.http.routes.scoring import scoring_router
@@ -78,6 +79,8 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
 
 
 def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
+    if context.nodes is not None:  # a router has no cache of its own
+        return [management_router(context, intake), nodes_router(context, context.nodes, intake)]
     return [management_router(context, intake), cache_router(context, intake)]
 
 

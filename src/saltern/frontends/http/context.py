@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.nodes import NodeTable
 from saltern.contracts.options import Origins, Seconds
 from saltern.frontends.keys import Keyring, TenantTable
 from saltern.frontends.served import ServedModel
@@ -25,6 +26,7 @@ class ServerContext:
     allowed_origins: Sequence[str] = ()  # for CORS, in `create_app`
     draining: Callable[[], bool] | None = None  # while it says so, new work is refused
     terminate: Callable[[], None] | None = None  # begins to stop the server; else /terminate is 400
+    nodes: NodeTable | None = None  # a router's engines, for /nodes
     client_timeout_s: float = 30.0  # how far a body may fall behind
     keep_alive_s: float = 10.0  # the longest silence in a stream
     keyring: Keyring = field(init=False, repr=False, compare=False)
