@@ -92,7 +92,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ServerOptions.pick(arguments),
             ProcessOptions.pick(arguments),
             ModelOptions.pick(arguments),
-            EngineOptions.pick(arguments),
+            EngineOptions.pick(arguments).under(ServerOptions.pick(arguments)),
         )
     if command == "dynamo":
         from saltern.launch.dynamo import dynamo
