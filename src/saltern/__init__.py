@@ -23,6 +23,7 @@ _HOMES = {
     "Request": "saltern.contracts.request",
     "RequestOutput": "saltern.frontends.outputs",
     "ResourceGovernor": "saltern.launch.governor",
+    "Router": "saltern.launch.router",
     "SalternError": "saltern.contracts.errors",
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
@@ -51,6 +52,7 @@ __all__ = [
     "Request",
     "RequestOutput",
     "ResourceGovernor",
+    "Router",
     "SalternError",
     "Sampling",
     "SamplingParams",
@@ -87,6 +89,7 @@ if TYPE_CHECKING:
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
     from saltern.launch.governor import ResourceGovernor
     from saltern.launch.llm import LLM
+    from saltern.launch.router import Router
 
     __version__: str
 else:

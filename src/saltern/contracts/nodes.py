@@ -21,10 +21,21 @@ class NodeStatus:
     fingerprint: str = ""
     unfinished: int = 0  # this router's open requests on it
     cached_blocks: int = 0  # in the router's index
+    requests: int = 0  # that it has been sent
+    failures: int = 0  # those of them that it lost, or whose hand-off from it failed
     load: Load | None = None  # as it last told it
 
 
 class NodeTable(Protocol):
+    """It outlives the routes, which are made again when the facts about the model change."""
+
+    instance: str  # for INSTANCE_HEADER
+    urls: dict[str, str]  # by address: the HTTP URL under which an engine was added
+
+    @property
+    def model(self) -> str:
+        """The engines' served name. Empty until one has answered."""
+
     def nodes(self) -> Sequence[NodeStatus]: ...
 
     async def locate(self, url: str) -> str:

@@ -162,7 +162,18 @@ class Origins:
         raise ValueError(f"must be * or origins such as https://example.com, got {value!r}")
 
 
-Kind = Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins
+@dataclass(frozen=True, slots=True)
+class Addresses:
+    """One or several. An item may list several, by commas. Whoever dials them checks their form."""
+
+    def check(self, value: object) -> tuple[str, ...]:
+        items = [value] if isinstance(value, str) else value
+        if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+            return tuple(dict.fromkeys(part.strip() for item in items for part in item.split(",")))
+        raise ValueError(f"must be addresses such as 10.0.0.2:50051, got {value!r}")
+
+
+Kind = Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins | Addresses
 
 
 @dataclass(frozen=True, slots=True)
@@ -289,6 +300,33 @@ class ProxyOptions(Options):
         for name in ("proxy_key", "proxy_advertise"):
             if self.proxy_url is None and vars(self)[name] is not None:
                 raise InvalidOption(f"{name} (--{name.replace('_', '-')}) needs --proxy-url.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteOptions(Options):
+    engine: tuple[str, ...] | None = _option(
+        None, Addresses(), "Engines", "the --grpc-port of engines; grpcs://HOST:PORT for TLS"
+    )
+    prefill: tuple[str, ...] | None = _option(
+        None, Addresses(), "Engines", "that of prefill engines, which compute their prompts"
+    )
+    engine_key: str | None = _option(
+        None, Secret(), "Engines", "the engines' admin key (default: --admin-key)"
+    )
+    engine_ca_file: str | None = _option(
+        None, Text(), "Engines", "PEM certificates that vouch for them (default: public ones)"
+    )
+    policy: str = _option(
+        "cache-aware", OneOf(("cache-aware", "round-robin")), "Engines", "how an engine is chosen"
+    )
+    failover_timeout: float = _option(
+        30.0, Seconds(0), "Deadlines", "how long an open request waits when no engine is left"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if both := sorted({*(self.engine or ())} & {*(self.prefill or ())}):
+            raise InvalidOption(f"{both[0]} cannot be both an --engine and a --prefill engine.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,10 +76,13 @@ class Checkpoint:
         return tensor
 
 
-def open_checkpoint(source: Path) -> Checkpoint:
-    """Read the configuration and every weight file's header. No weight is read."""
+def open_checkpoint(source: Path, *, weights: bool = True) -> Checkpoint:
+    """Read the configuration and every weight file's header. No weight is read.
+
+    With `weights` false, a folder need have none, and no tensor is listed.
+    """
     source = source.absolute()  # tensors are read later, perhaps from another directory
-    return _open_gguf(source) if source.is_file() else _open_folder(source)
+    return _open_gguf(source) if source.is_file() else _open_folder(source, weights)
 
 
 def _open_gguf(path: Path) -> Checkpoint:
@@ -98,18 +101,21 @@ def _open_gguf(path: Path) -> Checkpoint:
     )
 
 
-def _open_folder(folder: Path) -> Checkpoint:
+def _open_folder(folder: Path, weights: bool) -> Checkpoint:
     config = read_json(folder / CONFIG)
     refuse_quantized(config)
     generation_path = folder / GENERATION_CONFIG
     generation_config = read_optional_json(generation_path)
+    tensors: dict[str, Tensor] = {}
+    if weights:
+        tensors = _find_tensors(folder) | (_module_tensors(folder) if is_encoder(config) else {})
     return Checkpoint(
         folder=folder,
         config=config,
         generation_config=generation_config,
         eos_token_ids=_eos_ids(config, folder / CONFIG)
         | _eos_ids(generation_config, generation_path),
-        tensors=_find_tensors(folder) | (_module_tensors(folder) if is_encoder(config) else {}),
+        tensors=tensors,
     )
 
 

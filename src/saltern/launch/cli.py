@@ -11,6 +11,7 @@ from saltern import __version__
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import (
     DEFAULT_MODEL,
+    Addresses,
     Count,
     DynamoOptions,
     EngineOptions,
@@ -19,6 +20,7 @@ from saltern.contracts.options import (
     Option,
     Origins,
     ProcessOptions,
+    RouteOptions,
     Seconds,
     Secret,
     ServerOptions,
@@ -63,6 +65,14 @@ def build_parser() -> argparse.ArgumentParser:
     sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
     _add_options(serve, [option for each in sets for option in each.describe()])
 
+    route = add_command("route", "Serve the HTTP API over engines on other machines.")
+    route.add_argument(
+        "--model",
+        help="a hub id, a folder or a GGUF file with the tokenizer (default: the engines' MODEL)",
+    )
+    http = [each for each in ServerOptions.describe() if each.name != "grpc_port"]
+    _add_options(route, RouteOptions.describe() + http + ModelOptions.describe())
+
     dynamo = add_command("dynamo", "Run an engine as a worker of NVIDIA Dynamo.")
     _add_model(dynamo)
     kept = ("shutdown_timeout", "hang_timeout", "log_format", "log_level")
@@ -93,6 +103,15 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ProcessOptions.pick(arguments),
             ModelOptions.pick(arguments),
             EngineOptions.pick(arguments).under(ServerOptions.pick(arguments)),
+        )
+    if command == "route":
+        from saltern.launch.route import route
+
+        return route(
+            arguments["model"],
+            RouteOptions.pick(arguments),
+            ServerOptions.pick(arguments),
+            ModelOptions.pick(arguments),
         )
     if command == "dynamo":
         from saltern.launch.dynamo import dynamo
@@ -146,6 +165,8 @@ def _syntax(option: Option) -> dict[str, Any]:
             return {"type": float, "metavar": "SECONDS"}
         case Origins():
             return {"nargs": "+", "action": "extend", "metavar": "ORIGIN"}
+        case Addresses():
+            return {"nargs": "+", "action": "extend", "metavar": "HOST:PORT"}
         case Size():
             return {"metavar": "SIZE"}
         case Text():

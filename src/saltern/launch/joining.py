@@ -25,7 +25,7 @@ def serve_model(
     engine: EngineClient,
     control: EngineControl,
     monitor: EngineMonitor,
-    encoder: EncoderClient,
+    encoder: EncoderClient | None,
 ) -> ServedModel:
     template = None
     if manifest.chat_template is not None:
@@ -44,7 +44,7 @@ def serve_model(
         tokenizer=tokenizer,
         chat_template=template,
         defaults=model_defaults(manifest.generation_config),
-        encoder=_serve_encoder(manifest, tokenizer, info, encoder),
+        encoder=None if encoder is None else _serve_encoder(manifest, tokenizer, info, encoder),
     )
 
 

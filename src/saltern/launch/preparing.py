@@ -67,8 +67,21 @@ def prepare_model(
     checkpoint = open_checkpoint(source)
     if is_encoder(checkpoint.config):
         return _prepare_encoder(name, checkpoint, model_options, engine_options)
-    model = build_model(checkpoint)
-    tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
+    vocab_size = build_model(checkpoint).vocab_size
+    quantization = quantization_in_force(checkpoint, engine_options)
+    return prepare_text(name, checkpoint, vocab_size, model_options, quantization)
+
+
+def prepare_text(
+    name: str,
+    checkpoint: Checkpoint,
+    vocab_size: int,
+    model_options: ModelOptions,
+    quantization: str | None = None,
+) -> Prepared:
+    """A generator's tokenizer, template and defaults. They need no weights."""
+    source = checkpoint.gguf_file or checkpoint.folder
+    tokenizer = Tokenizer(source, vocab_size=vocab_size)
     chat_template = load_chat_template(
         source,
         tokenizer,
@@ -86,9 +99,9 @@ def prepare_model(
         eos_token_ids |= {tokenizer.eos_token_id}
     manifest = Manifest(
         name=model_options.served_model_name or name,
-        source=str(source.absolute()),
-        quantization=quantization_in_force(checkpoint, engine_options),
-        vocab_size=model.vocab_size,
+        source=str(source),
+        quantization=quantization,
+        vocab_size=vocab_size,
         eos_token_ids=sorted(eos_token_ids),
         chat_template=None if chat_template is None else chat_template.source,
         tool_call_parser=model_options.tool_call_parser,

@@ -7,6 +7,7 @@ import resource
 from collections.abc import Sequence
 from contextlib import suppress
 
+from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from saltern.contracts.client import Health
@@ -14,6 +15,7 @@ from saltern.frontends.http.app import create_app
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.cors import CrossOrigin
 from saltern.frontends.http.errors import error_response, unavailable
+from saltern.frontends.http.pacing import Paced
 from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.routes.status import health_response
 
@@ -42,6 +44,17 @@ class Gate:
     def open(self, context: ServerContext) -> None:
         """Any thread may call this."""
         self._app = create_app(context)
+
+    def open_part(self, prefix: str, routes: APIRouter) -> None:
+        """Until `open`, serve these routes, whose paths begin with `prefix`."""
+        app, rest = FastAPI(openapi_url=None, redirect_slashes=False), self._app
+        app.include_router(routes)
+        part = RequestLog(Paced(app))
+
+        async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+            await (part if scope["path"].startswith(prefix) else rest)(scope, receive, send)
+
+        self._app = choose
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.open_requests += 1

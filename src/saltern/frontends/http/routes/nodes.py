@@ -1,6 +1,5 @@
 """A router's table of engines, in the shapes of LMDeploy's proxy."""
 
-import secrets
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
@@ -31,7 +30,7 @@ class Claims(Body):
         if self.speed is not None:
             message = "status.speed is not supported: engines are chosen by their cache and load"
             raise InvalidRequest(message, param="status")
-        if self.models and model not in self.models:
+        if model and self.models and model not in self.models:
             message = f"status.models must hold {quote(model)}, the one model of this router"
             raise InvalidRequest(message, param="status")
         return None if self.role is None else _ROLES[self.role]
@@ -47,8 +46,7 @@ class NodeBody(UrlBody):
 
 def nodes_router(context: ServerContext, nodes: NodeTable, intake: Intake) -> APIRouter:
     router = group_router("nodes", require_operator(context))
-    headers = {INSTANCE_HEADER: secrets.token_hex(8)}
-    urls: dict[str, str] = {}  # by address: the HTTP URL under which an engine was added
+    headers, urls = {INSTANCE_HEADER: nodes.instance}, nodes.urls
 
     @router.get("/nodes/status")
     async def status() -> Response:
@@ -60,7 +58,7 @@ def nodes_router(context: ServerContext, nodes: NodeTable, intake: Intake) -> AP
     async def add(request: Request) -> Response:
         """Add an engine by the HOST:PORT of its gRPC port, or by its HTTP URL."""
         body, _ = await intake.read(request, NodeBody)
-        role = body.status.checked_role(context.model.name)
+        role = body.status.checked_role(nodes.model)
         try:
             address = await nodes.locate(body.url)
             await nodes.add_node(address, role)
@@ -101,5 +99,7 @@ def _shown(node: NodeStatus) -> dict[str, object]:
         "detail": node.detail,
         "fingerprint": node.fingerprint,
         "cached_blocks": node.cached_blocks,
+        "requests": node.requests,
+        "failures": node.failures,
         "load": node.load,
     }
