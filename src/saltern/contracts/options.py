@@ -238,6 +238,9 @@ class ServerOptions(Options):
     port: int = _option(
         8000, Count(0, 65535), "Network", "the port to listen on; 0 takes any free one"
     )
+    grpc_port: int | None = _option(
+        None, Count(0, 65535), "Network", "also serve OpenEngine gRPC on this port (default: off)"
+    )
     ssl_certfile: str | None = _option(
         None, Text(), "Network", "serve HTTPS with this PEM certificate chain (default: plain HTTP)"
     )

@@ -47,6 +47,10 @@ class Directory:
     def tenants(self) -> Path:
         return self.path / "tenants.json"
 
+    @property
+    def request_ids(self) -> Path:
+        return self.path / "request-ids"
+
     def unusable(self, error: OSError) -> SalternError:
         return SalternError(
             f"Cannot make {self.path}: {error.strerror}. Set TMPDIR to a writable folder with room."

@@ -1,37 +1,32 @@
-"""An HTTP process. It is told when the model is prepared and loaded, and when to leave."""
+"""A frontend process. It is told when the model is prepared and loaded, and when to leave."""
 
 import asyncio
 import gc
-import logging
+import hashlib
 import os
 import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
-import uvicorn
 import uvloop
 
-from saltern.contracts.errors import SHUT_DOWN
+from saltern.contracts.errors import SHUT_DOWN, InvalidOption
 from saltern.contracts.options import ServerOptions
 from saltern.frontends.http import ServerContext
-from saltern.frontends.http.gate import Gate
-from saltern.frontends.http.protocol import guarded_protocol
 from saltern.frontends.served import ServedModel
 from saltern.launch.directory import Directory
+from saltern.launch.http_server import HANG_UP_S, HttpServer
 from saltern.launch.joining import Attachment
 from saltern.launch.logs import log_to_stderr
-from saltern.launch.network import BACKLOG, tls_context
 from saltern.launch.parent import Parent, leave
 from saltern.launch.tenants import PublishedTenants
 
-logger = logging.getLogger(__name__)
-
-_HANG_UP_S = 1  # for clients to read their errors
+if TYPE_CHECKING:
+    from saltern.frontends.grpc import GrpcServer
 
 
 def main(parent: Parent) -> int:
@@ -46,48 +41,38 @@ def main(parent: Parent) -> int:
     return 0
 
 
-class _Server(uvicorn.Server):
+class _Server(HttpServer):
     def __init__(self, parent: Parent, options: ServerOptions) -> None:
+        super().__init__(options)
         self._parent = parent
         self._options = options
         self._directory = Directory(Path(parent.settings["directory"]))
         self._listener = socket.socket(fileno=parent.settings["listener"])
         self._host = self._listener.getsockname()[0]
-        self._gate = Gate(allowed_origins=options.allowed_origins or ())
         self._attachment: Attachment | None = None
-        self._draining = False
-        tls = tls_context(options)
-        super().__init__(
-            uvicorn.Config(
-                self._gate,
-                http=guarded_protocol(options.client_timeout),
-                ws="none",
-                lifespan="off",
-                backlog=BACKLOG,
-                log_config=None,
-                access_log=False,
-                ssl_context_factory=None if tls is None else lambda config, default: tls,
-            )
-        )
+        self._grpc: GrpcServer | None = None
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._grpc and self._grpc.open_requests)
 
     async def answer(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._loop.set_exception_handler(_log_loop_error)
+        if self._options.grpc_port is not None:
+            with self._parent.reporting_errors():
+                self._grpc = await _start_grpc(self._host, self._options.grpc_port, self._options)
         # A latecomer loads first. Its clients had better wait than hear that the model is loading.
         for order in self._parent.settings["orders"]:
             self._obey(order)
         threading.Thread(target=self._take_orders, name="saltern-orders", daemon=True).start()
         await self.serve([self._listener])
 
-    async def on_tick(self, counter: int) -> bool:
-        """While draining it still accepts, so that /health can say so."""
-        return await super().on_tick(counter) or (self._draining and not self._gate.open_requests)
-
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if not self._gate.open_requests:
-            for connection in self.server_state.connections:
-                _stop_reading(connection.transport)
-        await super().shutdown(sockets)
+        endings = [super().shutdown(sockets)]
+        if self._grpc is not None:
+            grace_s = self._options.shutdown_timeout if self._grpc.open_requests else 0
+            endings.append(self._grpc.stop(grace_s + HANG_UP_S))
+        await asyncio.gather(*endings)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A signal to this process alone: it takes no more clients, finishes, and is replaced."""
@@ -104,10 +89,12 @@ class _Server(uvicorn.Server):
             match order:
                 case "prepared":
                     self._attachment = Attachment(self._directory)
+                    if self._grpc is not None and self._attachment.manifest.encoder:
+                        raise InvalidOption("--grpc-port needs a model that generates text.")
                 case "loaded":
                     self._open()
                 case "drain":
-                    self._draining = True
+                    self.draining = True
                 case {"stop": str(reason)}:
                     self._loop.call_soon_threadsafe(self._stop, reason)
 
@@ -115,20 +102,27 @@ class _Server(uvicorn.Server):
         assert self._attachment is not None
         model, board, options = self._attachment.served(), self._attachment.board, self._options
         tenants = PublishedTenants(self._directory.tenants).table if options.tenants else None
-        self._gate.open(
-            ServerContext(
-                model=model,
-                api_key=options.api_key,
-                admin_key=options.admin_key,
-                tenants=tenants,
-                host=self._host,
-                options=self._parent.settings["shown"] | _resolved(model),
-                allowed_origins=options.allowed_origins or (),
-                draining=lambda: board.processes().draining,
-                terminate=self._terminate if options.allow_terminate else None,
-                client_timeout_s=options.client_timeout,
-            )
+        context = ServerContext(
+            model=model,
+            api_key=options.api_key,
+            admin_key=options.admin_key,
+            tenants=tenants,
+            host=self._host,
+            options=self._parent.settings["shown"] | _resolved(model),
+            allowed_origins=options.allowed_origins or (),
+            draining=lambda: board.processes().draining,
+            terminate=self._terminate if options.allow_terminate else None,
+            client_timeout_s=options.client_timeout,
         )
+        self.gate.open(context)
+        if self._grpc is not None:
+            given = self._parent.settings["model"]
+            self._grpc.open(
+                context,
+                model_id=str(Path(given).absolute()) if Path(given).exists() else given,
+                instance_id=hashlib.sha256(bytes(self._directory.path)).hexdigest()[:32],
+                ids_file=self._directory.request_ids,
+            )
         gc.freeze()  # what exists now lives for good: spare the collector from walking it
         self._parent.send(ready=True)
 
@@ -141,20 +135,19 @@ class _Server(uvicorn.Server):
         self.should_exit = True
         if self._attachment is not None:
             self._attachment.engine.close(reason)
-        self._loop.call_later(_HANG_UP_S, leave, 0)
+        self._loop.call_later(HANG_UP_S, leave, 0)
 
 
-def _stop_reading(transport: asyncio.BaseTransport) -> None:
-    """Closing a TLS connection waits for the client's goodbye, which an idle one never sends."""
-    if shared := transport.get_extra_info("socket"):
-        with suppress(OSError), socket.socket(fileno=os.dup(shared.fileno())) as copy:
-            copy.shutdown(socket.SHUT_RD)
+async def _start_grpc(host: str, port: int, options: ServerOptions) -> "GrpcServer":
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its core would write lines of its own
+    from saltern.frontends.grpc import GrpcServer
 
-
-def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """The default handler prints tasks and arguments, which may hold a prompt."""
-    summary = context["message"].partition("(")[0]
-    logger.error("%s", summary, exc_info=context.get("exception"))
+    tls = None
+    if (chain := options.ssl_certfile) is not None:
+        tls = Path(options.ssl_keyfile or chain).read_bytes(), Path(chain).read_bytes()
+    server = GrpcServer(client_timeout_s=options.client_timeout)
+    await server.start(host, port, tls=tls, shared=True)
+    return server
 
 
 def _resolved(model: ServedModel) -> dict[str, object]:

@@ -27,6 +27,7 @@ from saltern.contracts.options import (
 )
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
+from saltern.frontends import discovery
 from saltern.frontends.batch import Batch
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.encoding import Inputs, Rows, Texts
@@ -180,6 +181,15 @@ class LLM:
         }
         rank = {"rank": 0, **totals, "runningRequests": load.running_requests}
         return {**totals, "ranks": [rank]}
+
+    def get_openengine_discovery(self) -> dict[str, Any]:
+        """What gRPC's clients learn of an engine, as plain values under OpenEngine's names."""
+        self.served.info.require("generator")
+        return {
+            "server": discovery.server_facts(self.served),
+            "model": discovery.model_facts(self.served, str(self.hf_model_dir)),
+            "kv_event_sources": discovery.event_sources(self.served.info),
+        }
 
     def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
         """The cache's events since the last call. If there are none, wait `timeout` seconds."""

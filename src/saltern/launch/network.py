@@ -1,10 +1,12 @@
 """The port, TLS and the open-file limit: all settled before the model is looked at."""
 
+import importlib.util
 import os
 import resource
 import socket
 import ssl
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from saltern.contracts.errors import InvalidOption
@@ -27,6 +29,35 @@ def listen(options: ServerOptions) -> socket.socket:
             f"cannot listen on {options.host} port {options.port}: "
             f"{os.strerror(error.errno or 0)}. Choose another --port or --host."
         ) from None
+
+
+@contextmanager
+def reserve_grpc_port(listener: socket.socket, options: ServerOptions) -> Iterator[int | None]:
+    """Keep the port for the frontends, which each listen on it, since gRPC inherits no socket."""
+    if options.grpc_port is None:
+        yield None
+        return
+    if not all(map(importlib.util.find_spec, ("grpc", "grpc_health", "grpc_reflection"))):
+        raise InvalidOption(
+            '--grpc-port needs grpcio. In a clone of saltern, run: pip install ".[grpc]"'
+        )
+    host, _, *scope = listener.getsockname()
+    with socket.socket(listener.family) as holder:
+        try:
+            # Unlike the holder, this fails on a port that another saltern has.
+            address = (host, options.grpc_port, *scope)
+            with socket.create_server(address, family=listener.family) as probe:
+                address = probe.getsockname()
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        except OSError as error:
+            raise InvalidOption(
+                f"cannot listen on {options.host} port {options.grpc_port}: "
+                f"{os.strerror(error.errno or 0)}. Choose another --grpc-port."
+            ) from None
+        yield address[1]
 
 
 def url_of(listener: socket.socket, options: ServerOptions) -> str:

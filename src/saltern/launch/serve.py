@@ -20,7 +20,13 @@ from saltern.contracts.options import (
 from saltern.launch.directory import Directory
 from saltern.launch.logs import log_to_stderr
 from saltern.launch.manifest import Manifest, read_facts
-from saltern.launch.network import listen, raise_open_file_limit, tls_context, url_of
+from saltern.launch.network import (
+    listen,
+    raise_open_file_limit,
+    reserve_grpc_port,
+    tls_context,
+    url_of,
+)
 from saltern.launch.progress import log_progress, show_progress
 from saltern.launch.supervisor import Plan, Supervisor
 from saltern.launch.tenants import publish_tenants, reload_tenants
@@ -46,8 +52,13 @@ def serve(
     raise_open_file_limit()
     as_text = options.log_format == "text"
     try:
-        with suppress(KeyboardInterrupt), listen(options) as listener:
+        with (
+            suppress(KeyboardInterrupt),
+            listen(options) as listener,
+            reserve_grpc_port(listener, options) as grpc_port,
+        ):
             tls_context(options)
+            options = dataclasses.replace(options, grpc_port=grpc_port)
             shown: dict[str, object] = {"model": name}
             for each in (options, process_options, model_options, engine_options):
                 shown |= each.public()
@@ -87,7 +98,7 @@ def _supervise(plan: Plan, url: str, options: ServerOptions) -> None:
         _follow_tenants(supervisor, options)
         handled.append(signal.SIGHUP)
     try:
-        supervisor.run(lambda: _announce(supervisor.directory, url))
+        supervisor.run(lambda: _announce(supervisor.directory, url, options.grpc_port))
     finally:
         for number in handled:  # Python restores the defaults as it exits
             signal.signal(number, signal.SIG_IGN)
@@ -118,14 +129,15 @@ def _occupy_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def _announce(directory: Directory, url: str) -> None:
+def _announce(directory: Directory, url: str, grpc_port: int | None) -> None:
     model = read_facts(directory.manifest, Manifest)
     info = read_facts(directory.engine_info, EngineInfo)
     quantization = f"quantization {model.quantization}, " if model.quantization else ""
     cache = "" if model.encoder else f" + KV cache up to {format_size(info.kv_cache_bytes)}"
+    grpc = "" if grpc_port is None else f"and gRPC on port {grpc_port} "
     logger.info(
-        f"saltern {__version__} serves {model.name} at {url} "
+        f"saltern {__version__} serves {model.name} at {url} {grpc}"
         f"(CPU tier {info.cpu_tier}, threads {info.threads}, context {info.max_model_len}, "
         f"{quantization}memory: weights {format_size(info.weight_bytes)}{cache})",
-        extra={"fields": {"url": url}},
+        extra={"fields": {"url": url} | ({"grpc_port": grpc_port} if grpc else {})},
     )

@@ -65,6 +65,7 @@ class ChatTemplate:
             tool_call_parser=tool_call_parser,
             reasoning_parser=reasoning_parser,
         )
+        self.tool_call_parser, self.reasoning_parser = self._markup.names  # empty if it has none
 
     @property
     def thinks(self) -> bool:

@@ -68,18 +68,18 @@ def has_foreign_origin(request: Request) -> bool:
 
 def _check_local(request: Request, bound_host: str) -> None:
     # The peer is checked too: an app that mounts our router may not say what it is bound to.
-    peer_is_local = request.client is None or _is_loopback(request.client.host)
-    if not (_is_loopback(bound_host) and peer_is_local):
+    peer_is_local = request.client is None or is_loopback(request.client.host)
+    if not (is_loopback(bound_host) and peer_is_local):
         raise HttpError(403, "operator routes need --admin-key on a server that others can reach")
     # A page whose own name resolves to loopback is of the same origin, and only Host shows it.
     host_name = re.sub(r":\d+$", "", request.headers.get("host", ""))
     # An image or a link makes a GET without Origin, and /terminate takes a GET.
     foreign_site = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    if has_foreign_origin(request) or foreign_site or not _is_loopback(host_name):
+    if has_foreign_origin(request) or foreign_site or not is_loopback(host_name):
         raise HttpError(403, "operator routes need --admin-key from another origin or host name")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -59,7 +59,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            _log_fault(error, request_id)
+            log_fault(error, request_id)
             if not status:
                 fault = HttpError(500, f"the server failed; its log has request {request_id}")
                 await error_response(fault, scope)(scope, receive, send_with_id)
@@ -77,15 +77,21 @@ def _log_request(scope: Scope, status: int, duration_s: float, fields: Fields) -
     path = urllib.parse.quote(scope["path"][:_MAX_PATH_CHARACTERS], errors="replace")
     if client := scope.get("client"):
         fields["client"] = client[0]
+    log_line(level, scope["method"], path, status, duration_s, fields)
+
+
+def log_line(
+    level: int, method: str, path: str, status: int | str, duration_s: float, fields: Fields
+) -> None:
     line = " ".join(f"{name}={_spelled(value)}" for name, value in fields.items())
-    method, duration_s = scope["method"], round(duration_s, 3)
+    duration_s = round(duration_s, 3)
     fields |= {"method": method, "path": path, "status": status, "duration_s": duration_s}
     logger.log(
-        level, "%s %s %d %.3fs %s", method, path, status, duration_s, line, extra={"fields": fields}
+        level, "%s %s %s %.3fs %s", method, path, status, duration_s, line, extra={"fields": fields}
     )
 
 
-def _log_fault(error: Exception, request_id: str) -> None:
+def log_fault(error: Exception, request_id: str) -> None:
     """Where it happened, but not its message, which may quote a prompt."""
     logger.error(
         "%s in request_id=%s\n%s",

@@ -41,6 +41,7 @@ class Markup:
     thinking: ThinkingFormat | None
     special: Mapping[str, int]  # those markers and endings that are special tokens
     vocabulary: Vocabulary
+    names: tuple[str, str] = ("", "")  # of the model's own parsers of calls and of reasoning
 
     def plan(
         self, offer: Offer, params: SamplingParams, start: Start, budget: int | None
@@ -164,6 +165,7 @@ def find_markup(
         thinking=thinking_format,
         special=_special_tokens(names, vocabulary),
         vocabulary=vocabulary,
+        names=(calls or "", str(thinking) if thinking_format else ""),
     )
 
 
