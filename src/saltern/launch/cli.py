@@ -20,6 +20,7 @@ from saltern.contracts.options import (
     Option,
     Origins,
     ProcessOptions,
+    ProxyOptions,
     RouteOptions,
     Seconds,
     Secret,
@@ -62,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     serve = add_command("serve", "Serve a model over an OpenAI-style HTTP API.")
     _add_model(serve)
-    sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
+    sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions, ProxyOptions)
     _add_options(serve, [option for each in sets for option in each.describe()])
 
     route = add_command("route", "Serve the HTTP API over engines on other machines.")
@@ -103,6 +104,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ProcessOptions.pick(arguments),
             ModelOptions.pick(arguments),
             EngineOptions.pick(arguments).under(ServerOptions.pick(arguments)),
+            ProxyOptions.pick(arguments),
         )
     if command == "route":
         from saltern.launch.route import route

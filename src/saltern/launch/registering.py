@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import threading
+from typing import cast
 
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.handoff import Role
@@ -21,18 +22,13 @@ class Registration:
     """It registers once with each run of the router, so an operator's removal lasts."""
 
     def __init__(
-        self,
-        options: ProxyOptions,
-        server: ServerOptions,
-        *,
-        role: Role,
-        grpc_address: tuple[str, int] | None,
+        self, options: ProxyOptions, server: ServerOptions, role: str, bound_host: str
     ) -> None:
-        """`grpc_address` is as it was bound. Raises InvalidOption."""
-        if grpc_address is None:
+        """Without a `proxy_url` it does nothing. Raises InvalidOption."""
+        if options.proxy_url is not None and server.grpc_port is None:
             raise InvalidOption("--proxy-url needs --grpc-port, by which a router calls engines.")
-        self._options, self._server, self._role = options, server, role
-        self._bound_host, self._port = grpc_address
+        self._options, self._server, self._bound_host = options, server, bound_host
+        self._role = ROLE_NUMBERS[cast(Role, role)]
         self._key = options.proxy_key or server.admin_key
         self._router: str | None = None  # the run that has been told
         self._address: str | None = None
@@ -41,7 +37,8 @@ class Registration:
 
     def start(self) -> None:
         """Call this once the engine serves."""
-        self._thread.start()
+        if self._options.proxy_url is not None:
+            self._thread.start()
 
     def close(self) -> None:
         self._closing.set()
@@ -71,7 +68,7 @@ class Registration:
             raise EngineError(f"{self._options.proxy_url} is not a `saltern route`.")
         if router != self._router and not self._closing.is_set():
             self._address = self._options.proxy_advertise or self._own_address(status.own_host)
-            node = {"url": self._address, "status": {"role": ROLE_NUMBERS[self._role]}}
+            node = {"url": self._address, "status": {"role": self._role}}
             self._router = self._call("add", node, _ADD_S).headers.get(INSTANCE_HEADER)
             logger.info("Registered with %s as %s.", self._options.proxy_url, self._address)
 
@@ -79,7 +76,7 @@ class Registration:
         everywhere = ipaddress.ip_address(self._bound_host).is_unspecified
         host = outgoing_host if everywhere else self._server.host  # a certificate may name that
         scheme = "grpcs://" if self._server.ssl_certfile else ""
-        return f"{scheme}[{host}]:{self._port}" if ":" in host else f"{scheme}{host}:{self._port}"
+        return f"{scheme}{f'[{host}]' if ':' in host else host}:{self._server.grpc_port}"
 
     def _call(
         self, route: str, body: object = None, timeout_s: float = _ANSWER_S

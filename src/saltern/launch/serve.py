@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from types import FrameType
 
 from saltern import __version__
@@ -14,6 +15,7 @@ from saltern.contracts.options import (
     EngineOptions,
     ModelOptions,
     ProcessOptions,
+    ProxyOptions,
     ServerOptions,
     format_size,
 )
@@ -28,6 +30,7 @@ from saltern.launch.network import (
     url_of,
 )
 from saltern.launch.progress import log_progress, show_progress
+from saltern.launch.registering import Registration
 from saltern.launch.supervisor import Plan, Supervisor
 from saltern.launch.tenants import publish_tenants, reload_tenants
 
@@ -42,6 +45,7 @@ def serve(
     process_options: ProcessOptions,
     model_options: ModelOptions,
     engine_options: EngineOptions,
+    proxy_options: ProxyOptions,
 ) -> int:
     for number in _STOP_SIGNALS:  # a container's first process never gets a signal it leaves alone
         signal.signal(number, signal.default_int_handler)
@@ -60,7 +64,7 @@ def serve(
             tls_context(options)
             options = dataclasses.replace(options, grpc_port=grpc_port)
             shown: dict[str, object] = {"model": name}
-            for each in (options, process_options, model_options, engine_options):
+            for each in (options, process_options, model_options, engine_options, proxy_options):
                 shown |= each.public()
             shown["port"] = listener.getsockname()[1]
             plan = Plan(
@@ -72,7 +76,9 @@ def serve(
                 listener=listener,
                 frontend_settings={"server_options": dataclasses.asdict(options), "shown": shown},
             )
-            _supervise(plan, url_of(listener, options), options)
+            host = listener.getsockname()[0]
+            with closing(Registration(proxy_options, options, engine_options.role, host)) as router:
+                _supervise(plan, url_of(listener, options), options, router.start)
     except SalternError as error:
         if as_text:
             logging.shutdown()  # the reason is the last line
@@ -82,7 +88,8 @@ def serve(
     return 0
 
 
-def _supervise(plan: Plan, url: str, options: ServerOptions) -> None:
+def _supervise(plan: Plan, url: str, options: ServerOptions, then: Callable[[], None]) -> None:
+    """`then` is called once it serves."""
     supervisor = Supervisor(plan)
     handled, signalled, timeout_s = list(_STOP_SIGNALS), False, options.shutdown_timeout
 
@@ -92,13 +99,17 @@ def _supervise(plan: Plan, url: str, options: ServerOptions) -> None:
         supervisor.drain(0 if signalled and number == signal.SIGINT else timeout_s)
         signalled = True
 
+    def ready() -> None:
+        _announce(supervisor.directory, url, options.grpc_port)
+        then()
+
     for number in _STOP_SIGNALS:
         signal.signal(number, drain)
     if options.tenants is not None:
         _follow_tenants(supervisor, options)
         handled.append(signal.SIGHUP)
     try:
-        supervisor.run(lambda: _announce(supervisor.directory, url, options.grpc_port))
+        supervisor.run(ready)
     finally:
         for number in handled:  # Python restores the defaults as it exits
             signal.signal(number, signal.SIG_IGN)

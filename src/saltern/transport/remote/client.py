@@ -17,10 +17,11 @@ from saltern.contracts.errors import (
     InvalidRequest,
     Overloaded,
 )
-from saltern.contracts.handoff import Role
+from saltern.contracts.handoff import KvSession, Role
 from saltern.contracts.kv_events import EventPage
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.contracts.openengine import extension, schema
+from saltern.contracts.openengine.sessions import write_session
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport.remote import standard
 from saltern.transport.remote.link import POLL_S, Headers, Link, parse
@@ -136,6 +137,12 @@ class RemoteEngine:
             kv_block_size=server.info.block_size,
             kv_sessions=load.active_kv_sessions,
         )
+
+    async def free_session(self, session: KvSession) -> None:
+        """Tell the prefill engine that gave it out that nobody will pull it. Raises EngineError."""
+        message = schema.AbortRequest()
+        write_session(message.kv_session, session)
+        await self._ask("Abort", message)
 
     def close(self) -> None:
         """Fail the open calls and all later ones. Any thread may call it."""
