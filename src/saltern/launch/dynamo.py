@@ -5,7 +5,9 @@ import importlib
 import logging
 import os
 import signal
+import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,16 +50,18 @@ def dynamo(
         signal.signal(number, signal.default_int_handler)
     log_to_stderr(server_options.log_format, server_options.log_level)
     raise_open_file_limit()
+    if host := os.environ.get("DYN_TCP_RPC_HOST"):  # blocks are served where requests are
+        server_options = replace(server_options, host=host)
     plan = Plan(
         model=name,
         model_options=model_options,
-        engine_options=engine_options,
+        engine_options=engine_options.under(server_options),
         process_options=process_options,
         progress=log_progress,
     )
     try:
         with suppress(KeyboardInterrupt):
-            _require_runtime()
+            _load_runtime(server_options)
             cluster = _cluster(options, engine_options.role)
             hosted = in_a_worker(plan)
             try:
@@ -73,7 +77,13 @@ def dynamo(
     return 0
 
 
-def _require_runtime() -> None:
+def _load_runtime(options: ServerOptions) -> None:
+    """It writes a log of its own, which follows our options unless its variables are set."""
+    os.environ.setdefault("DYN_LOG", {"warning": "warn"}.get(options.log_level, options.log_level))
+    if options.log_format == "json":
+        os.environ.setdefault("DYN_LOGGING_JSONL", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("DYN_SDK_DISABLE_ANSI_LOGGING", "1")
     try:
         importlib.import_module("dynamo.runtime")
     except ImportError:

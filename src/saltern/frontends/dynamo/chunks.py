@@ -10,15 +10,17 @@ from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
 Chunk = dict[str, Any]
 
 
-def choice_chunk(output: RequestOutput, choice: CompletionOutput, call: Call) -> Chunk:
-    """What the latest update added to one choice.
+def choice_chunk(
+    output: RequestOutput, choice: CompletionOutput, call: Call, *, whole: bool = False
+) -> Chunk:
+    """What the latest update added to one choice, or with `whole` all of it.
 
     Every chunk has the usage, since the frontend may end a choice at any of them.
     """
-    tokens = choice.token_ids_diff
+    tokens = choice.token_ids if whole else choice.token_ids_diff
     usage = _usage(len(output.prompt_token_ids), output.cached_tokens, output.completion_tokens)
     chunk: Chunk = {"index": choice.index, "token_ids": tokens, "completion_usage": usage}
-    if entries := choice.logprobs_diff:
+    if entries := choice.logprobs if whole else choice.logprobs_diff:
         pairs = zip(tokens, entries, strict=True)
         chunk["log_probs"] = [entry[token].logprob for token, entry in pairs]
         alternatives = call.job.request.sampling.logprobs or 0

@@ -11,6 +11,7 @@ from dynamo.runtime import Context
 
 from saltern.contracts.errors import (
     HANDOFF_ERRORS,
+    EngineError,
     EngineLost,
     InvalidRequest,
     Overloaded,
@@ -23,6 +24,9 @@ from saltern.frontends.dynamo.request import Call, Prefilled, read_call, read_pr
 from saltern.frontends.served import ServedModel
 
 logger = logging.getLogger(__name__)
+
+CANARY = {"_HEALTH_CHECK": True}
+"""What Dynamo's runtime sends to an idle worker, if its health checks are on."""
 
 _Send = Callable[[Chunk], None]
 
@@ -55,6 +59,10 @@ class Generation:
 
     async def _work(self, payload: object, request_id: str, send: _Send) -> None:
         model = self._model
+        if payload == CANARY:
+            if not (health := await model.health(generate=True)).ok:
+                raise EngineError(health.detail)
+            return send({"index": 0, "token_ids": [], "finish_reason": "length"})
         prefilled = self._prefilled(payload)
         try:
             call = await asyncio.to_thread(read_call, model, payload, request_id)
@@ -93,11 +101,14 @@ class Generation:
         if prefilled is not None:
             job = replace(job, request=replace(job.request, kv_session=prefilled.session))
         unfinished = set(range(job.n))
+        ranked = job.request.n > job.n  # best_of: the choices are known only at the end
         try:
-            async with aclosing(self._model.stream(job)) as updates:
+            async with aclosing(self._model.run(job)) as updates:
                 async for output, choice in updates:
                     if prefilled is not None:  # this engine counts what it pulled as cached
                         output.cached_tokens = prefilled.cached_tokens
+                    if choice is None or ranked:
+                        continue
                     if choice.finish_reason is not None:
                         unfinished.remove(choice.index)
                     send(choice_chunk(output, choice, call))
@@ -105,6 +116,9 @@ class Generation:
             for index in sorted(unfinished):
                 send(cancelled_chunk(index))
             raise
+        if ranked:
+            for choice in output.outputs:
+                send(choice_chunk(output, choice, call, whole=True))
 
 
 def _warn_of_local_prefill(error: SalternError) -> None:

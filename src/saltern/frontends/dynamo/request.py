@@ -111,7 +111,6 @@ def read_call(model: ServedModel, payload: object, request_id: str) -> Call:
         request_id=request_id,
         cache_salt=routing.cache_salt or (extra.nvext or _Nvext()).cache_salt,
         priority=-(routing.priority or 0),
-        stream=True,
     )
     return Call(job=job, callers_stop_tokens=frozenset(stop_tokens[0] + stop_tokens[1]))
 

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from saltern.contracts.errors import SHUT_DOWN, EngineError, SalternError
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.dynamo.card import Card, register
-from saltern.frontends.dynamo.generation import Generation
+from saltern.frontends.dynamo.generation import CANARY, Generation
 from saltern.frontends.dynamo.reports import report_cache, report_load
 from saltern.frontends.metrics import EngineCollector
 from saltern.frontends.served import ServedModel
@@ -87,7 +87,7 @@ class Worker:
         work = [
             self._leave_when_told(endpoint),
             self._watch_engine(),
-            _answer(endpoint, self._generation.answer),
+            _answer(endpoint, self._generation.answer, canary=CANARY),
             _answer(runtime.endpoint(self._cluster.path("clear_kv_blocks")), self._clear),
             report_load(self._model, endpoint),
         ]
@@ -127,9 +127,11 @@ class Worker:
         yield {"status": "success", "blocks": await CacheControl(self._model).reset()}
 
 
-async def _answer(endpoint: Endpoint, handler: Callable[..., object]) -> NoReturn:
+async def _answer(
+    endpoint: Endpoint, handler: Callable[..., object], *, canary: object = None
+) -> NoReturn:
     try:
-        await endpoint.serve_endpoint(handler)
+        await endpoint.serve_endpoint(handler, health_check_payload=canary)
     except Exception as error:
         raise SalternError(f"Dynamo's runtime has failed: {error}") from None
     raise SalternError("Dynamo's runtime has stopped. Its lease in discovery may have run out.")
