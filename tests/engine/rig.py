@@ -18,7 +18,7 @@ from saltern.contracts.request import (
 )
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
-from saltern.launch.wiring import open_disk
+from saltern.launch.wiring import open_disk, open_fleet
 from tests.engine.clock import Clock, cheap_rows
 
 EOS = 2
@@ -166,6 +166,7 @@ class Rig:
             prefix_caching=options.enable_prefix_caching,
             speculative=speculative == "ngram",
             store=open_disk(self.runner, backend.footprint, options),
+            membership=open_fleet(backend.footprint, options),
             board=board,
             hang_timeout_s=hang_timeout_s,
             clock=self.clock,

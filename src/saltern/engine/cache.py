@@ -37,6 +37,10 @@ class KvCache:
         self._prefix_caching = prefix_caching
         self._reader: _Reader | None = None
 
+    @property
+    def reading(self) -> bool:
+        return self._reader is not None
+
     def adopt(self, runner: Runner) -> None:
         """Start empty, in another runner's memory. No block is in use."""
         self._copy_block = runner.copy_block
@@ -124,6 +128,8 @@ class KvCache:
 
     def uncomputed(self, sequence: Sequence) -> int:
         """Count the tokens that a waiting sequence would have to compute if it started now."""
+        if sequence.group.session is not None:
+            return len(sequence.tokens) - sequence.first_wanted
         known = 0 if sequence.blocks else len(self._known_prefix(sequence))
         known += len(self._on_disk(sequence, known + sequence.computed // self.block_size))
         return len(sequence.tokens) - sequence.computed - known * self.block_size
@@ -147,6 +153,9 @@ class KvCache:
         if self._reader is not None and self._reader.sequence is sequence:
             self._reader.loading.cancel()
             self._reader = None
+        if sequence.landing is not None:
+            sequence.landing.close()
+            sequence.landing = None
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.computed = 0
@@ -204,7 +213,7 @@ class KvCache:
     def _on_disk(self, sequence: Sequence, start: int) -> list[Entry]:
         """Find the blocks that a sequence could read, from the first that is not in memory."""
         entries = []
-        if self.pool.disk is not None:
+        if self.pool.disk is not None and sequence.group.session is None:
             for index in range(start, sequence.first_wanted // self.block_size):
                 if (entry := self.pool.index.find(sequence.hash(index, self.block_size))) is None:
                     break

@@ -33,7 +33,8 @@ class Lane:
 
     @property
     def prompts(self) -> list[Sequence]:
-        return [sequence for sequence in self.running if not sequence.streaming]
+        """Those that are behind, and do not wait for a prefill engine's blocks."""
+        return [each for each in self.running if not each.streaming and each.landing is None]
 
     def add(self, group: Group) -> None:
         self.open_requests += 1

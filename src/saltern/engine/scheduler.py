@@ -9,6 +9,9 @@ is admitted only when its tenant's others catch up within the step, or to overta
   requests that arrive together compute it once.
 - The oldest is never preempted and the pool holds one full context, so work always completes.
 
+A sequence whose blocks come from a prefill engine keeps its slot, and is in no step until they have
+arrived. On a prefill engine, a prompt may wait for the blocks of sessions, which come free in time.
+
 While a request is suspected of a crash, it is the only one that runs, so a second crash names it.
 """
 
@@ -24,6 +27,7 @@ from saltern.contracts.tenancy import Tenant
 from saltern.engine import fairness
 from saltern.engine.blocks import blocks_for
 from saltern.engine.cache import KvCache
+from saltern.engine.handoff.side import Side
 from saltern.engine.lane import Lane, slots_of
 from saltern.engine.lanes import Lanes
 from saltern.engine.sequence import Group, Sequence
@@ -41,7 +45,9 @@ class Scheduler:
         cost: StepCost,
         clock: Callable[[], float],
         board: Board,
+        side: Side,
     ) -> None:
+        self._side = side
         self._board = board
         self._cache = cache
         self._capacity = capacity
@@ -146,7 +152,8 @@ class Scheduler:
             group = self._next_turn(lane)
             if group is None or not self._admit(group):
                 break  # skipping ahead would let small requests starve a large one
-            self._cache.publish(self._running[-1], step.add(self._running[-1]))
+            if (sequence := self._running[-1]).landing is None:
+                self._cache.publish(sequence, step.add(sequence))
         if leads and step.work.prompt_rows:
             self._lanes.note_lead(lane)
 
@@ -211,7 +218,7 @@ class Scheduler:
         sequence = group.waiting[0]
         needed = blocks_for(len(sequence.tokens), self._cache.block_size) - len(sequence.blocks)
         while not self._admit(group):
-            if sequence not in self._too_big:  # it waits only for the disk
+            if sequence not in self._too_big:  # it waits only for the disk, or for sessions
                 return False
             if not (victims := fairness.victims_for_admission(lane, needed, self._lanes.holding)):
                 self._held_back |= fairness.waiting_behind(lane, self._lanes.busy)
@@ -224,15 +231,16 @@ class Scheduler:
         while not all(map(self._cache.reserve, self._running)):
             if len(self._running) > 1:
                 self._preempt(fairness.victims_for_growth(self._lanes.holding, self._running[0]))
-            else:
-                self._reserve_alone(self._running[0])
+            elif not self._reserve_alone(self._running[0]):
+                self._preempt(self._running[:])
 
     def _admit(self, group: Group) -> bool:
         sequence = group.waiting[0]
         if self._cache.must_wait(sequence):  # for another tenant's read from disk
             return False
         if not self._running:
-            self._reserve_alone(sequence)
+            if not self._reserve_alone(sequence):
+                return False
         elif sequence in self._too_big:
             return False
         # A spare block for each running sequence, or the newcomer would be preempted at once.
@@ -244,17 +252,22 @@ class Scheduler:
         if group.cached_tokens is None:
             group.cached_tokens, group.started_s = sequence.computed, time.monotonic()
         self._running.append(self._lanes.start(group))
+        self._side.begin(sequence)
         return True
 
-    def _reserve_alone(self, sequence: Sequence) -> None:
+    def _reserve_alone(self, sequence: Sequence) -> bool:
         """Make room for the only sequence that can run, by taking blocks from waiting ones."""
         if self._cache.reserve(sequence):
-            return
+            return True
         lanes = sorted(self._lanes.holding, key=fairness.blocks_held)
         groups = (group for lane in lanes for group in lane.turns)
         victims = sorted(groups, key=lambda group: group is not sequence.group)
         while not self._cache.reserve(sequence):
-            self._preempt([s for s in victims.pop().waiting if s is not sequence and s.blocks])
+            if victims:
+                self._preempt([s for s in victims.pop().waiting if s is not sequence and s.blocks])
+            elif not self._side.give_way():
+                return False
+        return True
 
     def _pause(self, sequence: Sequence) -> None:
         self._running.remove(sequence)

@@ -11,6 +11,7 @@ from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.grammar.program import Cursor
 from saltern.engine.grammar.wire import Mask
 from saltern.engine.hashing import block_hash, root_hash
+from saltern.engine.landing import Landing
 from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
 from saltern.engine.stops import Output
@@ -31,6 +32,7 @@ class Group:
         self.cached_tokens: int | None = None  # known once it has been admitted
         self.started_s = 0.0  # when that was
         self.prompt_scores: list[TokenScore] = []  # entry i scores prompt token i + 1
+        self.session = request.kv_session  # until its pull begins
         resume = request.resume
         self.reported = resume is not None and resume.prompt_reported  # its PromptReport is out
         self.forked = self.reported  # whether each open choice has its sequence
@@ -63,6 +65,7 @@ class Sequence:
         "group",
         "guesser",
         "hashes",
+        "landing",
         "output",
         "sent_s",
         "steady",
@@ -83,6 +86,7 @@ class Sequence:
         self.guesser: Guesser | None = None
         self.cursor: Cursor | None = None  # its place in a grammar, once it has a token
         self.suspect = False  # of a crash: until it sends a delta, no other request runs beside it
+        self.landing: Landing | None = None  # while its blocks arrive from a prefill engine
         self.sent_s: float | None = None  # when it last sent tokens
 
     @property
@@ -92,8 +96,8 @@ class Sequence:
 
     @property
     def sits_out(self) -> bool:
-        """Whether it has to wait for a slow mask."""
-        return self.cursor is not None and self.cursor.sits_out
+        """Whether it has to wait for a slow mask, or for a prefill engine's blocks."""
+        return self.landing is not None or (self.cursor is not None and self.cursor.sits_out)
 
     @property
     def grammar_fault(self) -> InvalidRequest | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -15,9 +15,11 @@ from typing import Any
 
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
-from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest
+from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest, SalternError
+from saltern.contracts.handoff import AbandonSession, FreeSession
 from saltern.contracts.host import News, Sink, Work
 from saltern.contracts.management import ManagementCommand
+from saltern.contracts.request import Delta, Request
 from saltern.engine.editions import Editions
 from saltern.engine.queue_bound import QueueBound
 from saltern.engine.stepped import Events, Open, Stepped
@@ -26,6 +28,8 @@ from saltern.engine.steward import Steward
 logger = logging.getLogger(__name__)
 
 _IDLE_BEAT_S = 1.0
+_HOLDING_BEAT_S = 0.01  # other threads end KV sessions, and only this one can free their blocks
+_SESSIONS_RECALLED = 1024
 
 _Address = tuple[Sink, int]
 
@@ -47,6 +51,8 @@ class EngineThread:
         # Those that have left the inbox, in order: in the engine, or waiting for new weights.
         self._started: dict[Open, None] = {}
         self._parked: dict[Open, None] = {}
+        # The latest KV sessions that were sent. An abort may cross one on its way.
+        self._sent_sessions: OrderedDict[_Address, int] = OrderedDict()
         self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
@@ -68,6 +74,14 @@ class EngineThread:
         return self._stopped
 
     def submit(self, request: Work, sink: Sink, stream: int) -> None:
+        try:
+            self._submit(request, sink, stream)
+        except SalternError:
+            if isinstance(request, Request) and request.kv_session and not self.why_stopped:
+                self.call(AbandonSession(request.kv_session))
+            raise
+
+    def _submit(self, request: Work, sink: Sink, stream: int) -> None:
         if reason := self.why_stopped:
             raise EngineLost(reason)
         self._steward.check_awake(request)
@@ -134,8 +148,9 @@ class EngineThread:
 
     def _take_call(self) -> None:
         self._engine.rest(_IDLE_BEAT_S)
+        holding = self._board.load().kv_sessions
         try:
-            call = self._inbox.get(timeout=_IDLE_BEAT_S)
+            call = self._inbox.get(timeout=_HOLDING_BEAT_S if holding else _IDLE_BEAT_S)
         except Empty:
             return
         call()
@@ -204,6 +219,10 @@ class EngineThread:
         for group, item in events:
             sink, stream = self._addresses[group]
             mail[sink].append((stream, item))
+            if isinstance(item, Delta) and item.prompt and item.prompt.kv_session:
+                self._sent_sessions[sink, stream] = item.prompt.kv_session.id
+                if len(self._sent_sessions) > _SESSIONS_RECALLED:
+                    self._sent_sessions.popitem(last=False)
         return mail
 
     def _abort(self, address: _Address) -> None:
@@ -213,6 +232,8 @@ class EngineThread:
             self._engine.abort(group)
             self._board.count("aborted_requests")
             self._settle({group})
+        if (session_id := self._sent_sessions.pop(address, None)) is not None:
+            self._engine.obey(FreeSession(session_id), Future())
 
     def _settle(self, ended: set[Open]) -> None:
         """Post the load, before any caller can learn that its request has ended."""

@@ -46,6 +46,7 @@ def _one_token(engine: EngineClient, encoder: EncoderClient | None) -> AsyncGene
         sampling=Sampling(max_tokens=1, temperature=0.0),
         priority=MIN_PRIORITY,
         admitted=True,
+        probe=True,
     )
     return engine.generate(request)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -22,12 +23,14 @@ from saltern.engine.disk.labels import load_key
 from saltern.engine.disk.layout import Layout
 from saltern.engine.disk.store import DEFAULT_DISK_BYTES, Store, check_path, disk_blocks, open_store
 from saltern.engine.editions import Editions, open_edition
+from saltern.engine.handoff.side import Membership
 from saltern.engine.memory import MemoryPlan, plan_memory
 from saltern.engine.stepped import Stepped
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.vocabulary import Vocabulary
 from saltern.launch.encoders import load_encoder
 from saltern.launch.manifest import Manifest
+from saltern.launch.membership import join_fleet, noted_in
 from saltern.models.registry import build_model
 
 
@@ -68,6 +71,12 @@ def open_disk(
     return open_store(folder, size_bytes, runner, key, restarting=restarting, updated=updated)
 
 
+def open_fleet(
+    footprint: Footprint, options: EngineOptions, peers_file: Path | None = None
+) -> Membership | None:
+    return join_fleet(options, partial(_layout, footprint=footprint, options=options), peers_file)
+
+
 def _layout(fingerprint: str, footprint: Footprint, options: EngineOptions) -> Layout:
     # Equal fingerprints promise equal answers, but not the same order of bytes in a block.
     model = f"{fingerprint} {footprint.backend} {footprint.cpu_tier} {__version__}"
@@ -97,14 +106,17 @@ def load_engine(
     restarting = board is not None and board.processes().engine_restarts > 0
     if not restarting:
         plan_disk(backend.footprint, options)  # before the weights are packed, which is slow
-    runner = backend.load(plan.capacity, progress, pack_folder)
-    try:
+    with ExitStack() as undo:
+        peers_file = None if board is None else home() / "peers.json"
+        membership = open_fleet(backend.footprint, options, peers_file)
+        if membership is not None and membership.listener is not None:
+            undo.callback(membership.listener.close)
+        runner = backend.load(plan.capacity, progress, pack_folder)
+        undo.callback(runner.close)
         store = open_disk(
             runner, backend.footprint, options, restarting=restarting, updated=edition > 0
         )
-    except InvalidOption:
-        runner.close()
-        raise
+        undo.pop_all()
     engine = Engine(
         runner,
         plan,
@@ -113,11 +125,13 @@ def load_engine(
         prefix_caching=options.enable_prefix_caching,
         speculative=options.speculative == "ngram",
         store=store,
+        membership=membership,
         board=board,
         hang_timeout_s=hang_timeout_s,
     )
     editions = Editions(checkpoint, edition, home, partial(_load_update, options, plan.capacity))
-    return engine, _engine_info(runner.fingerprint, model, backend.footprint, plan), editions
+    info = _engine_info(runner.fingerprint, model, backend.footprint, plan)
+    return engine, noted_in(info, options, membership), editions
 
 
 def _load_update(

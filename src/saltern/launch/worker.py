@@ -34,6 +34,8 @@ def main(parent: Parent) -> int:
         manifest = read_facts(directory.manifest, Manifest)
         restarted = directory.engine_info.exists()
         first = read_facts(directory.engine_info, EngineInfo) if restarted else None
+        if first is not None:  # decode engines know it by that port
+            options = dataclasses.replace(options, kv_transfer_endpoint=first.kv_transfer_endpoint)
         publishing = Publishing(options, first)
         board = Board(directory.board)
         engine, info, editions = load_engine(

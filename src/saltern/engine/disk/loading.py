@@ -6,6 +6,7 @@ from collections import deque
 
 from saltern.engine.disk.ledger import Record
 from saltern.engine.disk.store import Store
+from saltern.engine.landing import Landing
 
 _THREADS = 4  # checksums take a core each, and a disk is faster with several reads under way
 _STALLED_S = 10.0
@@ -19,12 +20,11 @@ class Loading:
         self._untaken = deque(records)
         self._unread = deque(zip(records, blocks, strict=True))
         self._faults: dict[Record, str] = {}  # of those that were read; empty if there was none
-        self._cancelled = False
         self._news_s = time.monotonic()
-        self._locks = [threading.Lock() for _ in records[:_THREADS]]  # held to write to memory
+        self._landings = [Landing(store.runner) for _ in records[:_THREADS]]
         self._threads = [
-            threading.Thread(target=self._run, args=(lock,), name="saltern-load", daemon=True)
-            for lock in self._locks
+            threading.Thread(target=self._run, args=(each,), name="saltern-load", daemon=True)
+            for each in self._landings
         ]
         for thread in self._threads:
             thread.start()
@@ -50,23 +50,20 @@ class Loading:
 
     def cancel(self) -> None:
         """Once this returns, no block is written to. It never waits for the disk."""
-        self._cancelled = True
         self._untaken.clear()
-        for lock in self._locks:
-            with lock:
-                pass
+        for landing in self._landings:
+            landing.close()
 
-    def _run(self, lock: threading.Lock) -> None:
+    def _run(self, landing: Landing) -> None:
         buffer = bytearray(self._store.folder.layout.block_bytes)
-        while not self._cancelled:
+        while not landing.closed:
             try:
                 record, block = self._unread.popleft()
             except IndexError:
                 return
             fault = self._read(record, buffer)
-            with lock:
-                if not fault and not self._cancelled:
-                    self._store.runner.write_block(block, buffer)
+            if not fault:
+                landing.write(block, buffer)
             self._faults[record], self._news_s = fault, time.monotonic()
 
     def _read(self, record: Record, buffer: bytearray) -> str:
