@@ -18,7 +18,7 @@ from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 from saltern.frontends.keys import Caller
 from saltern.frontends.metrics import EngineCollector
-from saltern.frontends.served import ServedModel
+from saltern.frontends.node_metrics import node_metrics
 
 
 def installed_version() -> str:
@@ -73,7 +73,7 @@ def status_router(context: ServerContext) -> APIRouter:
     @router.get("/metrics", dependencies=keyed, response_class=Response)
     async def metrics(request: Request) -> Response:
         """The engine's statistics, in Prometheus's text format. A tenant gets only its own."""
-        collector = _Visible(model, caller_of(request))
+        collector = _Visible(context, caller_of(request))
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
@@ -82,7 +82,9 @@ def status_router(context: ServerContext) -> APIRouter:
 class _Visible(Collector):
     """The series that one caller may see. Only the admin learns of tenants other than itself."""
 
-    def __init__(self, model: ServedModel, caller: Caller) -> None:
+    def __init__(self, context: ServerContext, caller: Caller) -> None:
+        self._model = model = context.model
+        self._nodes = context.nodes if caller.admin or context.keyring.empty else None
         tenant = None if caller.tenant is None else caller.tenant.name
         self._collector = EngineCollector(model.monitor, model.name, tenant=tenant)
         self._only_totals = tenant is None and not caller.admin
@@ -91,3 +93,5 @@ class _Visible(Collector):
         for family in self._collector.collect():
             if not (self._only_totals and any("tenant" in each.labels for each in family.samples)):
                 yield family
+        if self._nodes is not None:
+            yield from node_metrics(self._nodes.nodes(), self._model.name)
