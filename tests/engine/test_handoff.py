@@ -115,7 +115,7 @@ def test_only_the_last_token_is_computed_again_and_the_bits_are_the_same(
 
 def test_blocks_that_are_cached_are_not_pulled(prefill, decode, alone):
     start = make_prompt(64)
-    decode.run(prefilled(prefill, make_request(start + (5,))))
+    decode.run(prefilled(prefill, make_request((*start, 5))))
     assert counts(decode).pulled_blocks == 4
     request = make_request(start + make_prompt(20, seed=1))
     assert decode.run(prefilled(prefill, request))[0].exact() == alone(request).exact()

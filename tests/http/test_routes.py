@@ -120,6 +120,7 @@ def test_status_routes(server):
         "cached_kv_blocks",
         "total_kv_blocks",
         "kv_block_size",
+        "kv_sessions",
     }
 
 

@@ -85,6 +85,7 @@ class Collector:
 
     def _add_prompt(self, report: PromptReport) -> None:
         self.output.cached_tokens = report.cached_tokens
+        self.output.kv_session = report.kv_session
         if report.scores is not None:
             self.output.prompt_logprobs = [None, *map(self._entry, report.scores)]
 

@@ -127,6 +127,7 @@ def _gauges(totals: Statistics, processes: Processes) -> list[tuple[str, float, 
         ("kv_cache_usage_perc", usage, "The share of KV blocks held by live requests, 0 to 1."),
         ("kv_cache_blocks", load.total_kv_blocks, "KV blocks in all."),
         ("kv_cache_cached_blocks", load.cached_kv_blocks, "KV blocks kept only for their prefix."),
+        ("kv_sessions", load.kv_sessions, "Prompts whose blocks wait for a decode engine."),
         ("engine_up", int(processes.phase == "ready"), "1 unless the engine is down or stuck."),
     ]
 
@@ -144,6 +145,9 @@ def _counters(totals: Statistics, processes: Processes) -> list[tuple[str, float
         ("requests_refused", totals.refused_requests, "Requests that found the queue full."),
         ("requests_resumed", totals.resumed_requests, "Requests carried over a restart."),
         ("kv_events", totals.kv_events, "Events of the prefix cache."),
+        ("kv_pulled_blocks", totals.pulled_blocks, "KV blocks pulled from prefill engines."),
+        ("kv_failed_pulls", totals.failed_pulls, "Pulls that were refused, or broke off."),
+        ("kv_dropped_sessions", totals.dropped_sessions, "Sessions that expired, or gave way."),
         ("engine_restarts", processes.engine_restarts, "Restarts of the engine."),
     ]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from saltern.contracts.handoff import KvSession
 from saltern.contracts.request import FinishReason, SpecDecCounters
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text, merged
 
@@ -126,3 +127,4 @@ class RequestOutput:
     accepted_prediction_tokens: int = 0  # drafted tokens, summed in the same way
     rejected_prediction_tokens: int = 0
     finished: bool = False
+    kv_session: KvSession | None = None  # under which a prefill engine holds the prompt's blocks

@@ -15,6 +15,7 @@ from saltern.frontends.http.routes.anthropic import anthropic_router
 from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
+from saltern.frontends.http.routes.distserve import distserve_router
 from saltern.frontends.http.routes.generate import generate_router
 from saltern.frontends.http.routes.management import management_router
 from saltern.frontends.http.routes.models import models_router
@@ -81,7 +82,8 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
 def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
     if context.nodes is not None:  # a router has no cache of its own
         return [management_router(context, intake), nodes_router(context, context.nodes, intake)]
-    return [management_router(context, intake), cache_router(context, intake)]
+    groups = (management_router, cache_router, distserve_router)
+    return [group(context, intake) for group in groups]
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

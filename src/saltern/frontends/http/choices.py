@@ -12,6 +12,7 @@ from saltern.frontends.http.errors import respelled
 from saltern.frontends.http.fields import GenerationFields, StreamOptions
 from saltern.frontends.http.generation import Part, Stamp, answer
 from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.migration import held_fields
 from saltern.frontends.http.replies import event
 from saltern.frontends.http.usage import Usage
 from saltern.frontends.outputs import RequestOutput
@@ -65,7 +66,7 @@ class _Completion:
         except InvalidRequest as error:
             raise respelled(error, body.spellings) from None
         self.framing = body.framing
-        self.jobs = self._choices.jobs
+        self.jobs = body.for_handoff(self._choices.jobs, model)
         self._options = body.stream_options or StreamOptions()
         self._head: dict[str, Any] = {
             "id": stamp.id,
@@ -83,6 +84,7 @@ class _Completion:
             "choices": [self._choices.choice(part) for part in parts],
             **self._choices.prompt_fields(parts[0].result),
             "usage": _usage_fields(usage),
+            **(held_fields(parts[0].result) if self.jobs[0].request.hold_kv else {}),
         }
 
     def opening(self, result: RequestOutput, usage: Usage) -> bytes:

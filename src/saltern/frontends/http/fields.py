@@ -13,6 +13,7 @@ from saltern.frontends.http.body import Body, Items, Unsupported, described
 from saltern.frontends.http.call import CallFields
 from saltern.frontends.http.connection import UNTIL_DONE, Framing
 from saltern.frontends.http.errors import quote
+from saltern.frontends.http.migration import MigrationFields
 from saltern.frontends.http.structured import StructuredFields
 from saltern.frontends.served import ServedModel
 from saltern.frontends.truncation import Side, Truncation
@@ -149,7 +150,7 @@ class SamplingFields(CallFields, StructuredFields):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
-class GenerationFields(SamplingFields):
+class GenerationFields(SamplingFields, MigrationFields):
     """What only chat and completions have in common."""
 
     stream_options: StreamOptions | None = None
@@ -158,7 +159,11 @@ class GenerationFields(SamplingFields):
     return_tokens_as_token_ids: bool = False
     kwargs: SkipJsonSchema[Any] = None  # sent by LMDeploy's APIClient alone, with every request
 
-    unsupported: ClassVar[Unsupported] = {**SamplingFields.unsupported, "input_ids": ([],)}
+    unsupported: ClassVar[Unsupported] = {
+        name: neutral
+        for name, neutral in {**SamplingFields.unsupported, "input_ids": ([],)}.items()
+        if name not in ("with_cache", "preserve_cache", "migration_request")
+    }
 
     @property
     def framing(self) -> Framing:

@@ -21,6 +21,7 @@ from saltern.frontends.http.connection import (
 )
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.migration import migrated
 from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
@@ -91,6 +92,7 @@ async def answer(
     model, lanes = context.model, intake.lanes_of(request)
     model.info.require("generator")
     body, size_bytes = await intake.read(request, kind)
+    model = await migrated(request, model, body)
     check_model(body.model, model)
     ticket = Ticket(request, model, body.session)
     reply_id = id_prefix + (body.request_id or uuid.uuid4().hex)
