@@ -1,4 +1,4 @@
-"""What every EngineClient promises: in process, over a socket, and resuming."""
+"""What every EngineClient promises: in process, over a socket, resuming, remote and routed."""
 
 import asyncio
 import math
@@ -24,27 +24,51 @@ from saltern.contracts.request import ACCEPTED
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.local import LocalEngine
 from saltern.transport.client import SocketEngine
+from saltern.transport.remote.client import RemoteEngine
 from saltern.transport.resuming import ResumingEngine
+from saltern.transport.routing.client import RoutingEngine
 from tests.engine.rig import Answer, make_request
 from tests.transport.hosting import DEADLINE_S, ROOMY, collect, collect_all, run, until, wait_for
+from tests.transport.remotes import remote_client
 
 LONG = make_request(40, n=4, max_tokens=400)
 IDLE = {"running": 0, "queued": 0, "blocks": 0}
 
 
-@pytest.fixture(params=[LocalEngine, SocketEngine, ResumingEngine], ids=lambda kind: kind.__name__)
-def start(request, make_rig, make_site):
+NEAR = [LocalEngine, SocketEngine, ResumingEngine]
+FAR = [RemoteEngine, RoutingEngine]
+takes_commands = pytest.mark.parametrize("kind", NEAR)
+
+
+@pytest.fixture(params=NEAR + FAR)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def monitors():
+    """By client: what tells the statistics of its engine."""
+    return {}
+
+
+@pytest.fixture
+def start(kind, monitors, make_rig, make_site):
     """Return a client, and a semaphore. If `gated`, each step waits for a permit from it."""
     with ExitStack() as stack:
 
         def start(*, gated=False, max_queued_requests=1024, **options):
             limit, permits = {"max_queued_requests": max_queued_requests}, threading.Semaphore(0)
-            if request.param is LocalEngine:
+            if kind is LocalEngine:
                 rig = make_rig(**ROOMY | options)
                 client = LocalEngine(rig.engine, **limit)
             else:
                 site = make_site(**limit, **options)
-                rig, client = site.rig, request.param(site.path, site.board)
+                rig = site.rig
+                if kind in FAR:
+                    client = stack.enter_context(remote_client(site, kind))
+                else:
+                    client = kind(site.path, site.board)
+            monitors[client] = site.board if kind in FAR else client
             if gated:
                 rig.runner.before_step = lambda: permits.acquire(timeout=DEADLINE_S)
             stack.callback(client.close)
@@ -94,7 +118,7 @@ def test_several_event_loops_and_equal_ids_do_not_mix(client, alone):
     assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
 
 
-def test_closing_a_stream_frees_its_work_and_nobody_elses(start, alone):
+def test_closing_a_stream_frees_its_work_and_nobody_elses(start, alone, monitors):
     client, permits = start(gated=True)
     other = make_request(7, max_tokens=60)
 
@@ -104,7 +128,7 @@ def test_closing_a_stream_frees_its_work_and_nobody_elses(start, alone):
         permits.release(10)
         await anext(stream)
         await stream.aclose()
-        while not client.statistics().aborted_requests:
+        while not monitors[client].statistics().aborted_requests:
             permits.release()
             await asyncio.sleep(0.01)
         permits.release(100)
@@ -115,7 +139,7 @@ def test_closing_a_stream_frees_its_work_and_nobody_elses(start, alone):
     assert run(main()).exact() == alone(other).exact()
 
 
-def test_status_answers_during_a_step_and_cancelling_frees_prefill_and_queue(start):
+def test_status_answers_during_a_step_and_cancelling_frees_prefill_and_queue(start, monitors):
     client, permits = start(gated=True)
 
     async def main():
@@ -131,10 +155,10 @@ def test_status_answers_during_a_step_and_cancelling_frees_prefill_and_queue(sta
         await until(client, **IDLE)
 
     run(main())
-    assert client.statistics().aborted_requests == 6
+    assert monitors[client].statistics().aborted_requests == 6
 
 
-def test_a_closed_event_loop_loses_only_its_own_work(start):
+def test_a_closed_event_loop_loses_only_its_own_work(start, monitors):
     client, permits = start(gated=True)
     loop, stream = asyncio.new_event_loop(), client.generate(LONG)
     loop.run_until_complete(anext(stream))
@@ -144,11 +168,11 @@ def test_a_closed_event_loop_loses_only_its_own_work(start):
 
     run(until(client, **IDLE))
 
-    assert client.statistics().aborted_requests == 1
+    assert monitors[client].statistics().aborted_requests == 1
     assert len(run(collect(client, make_request(5))).tokens()) == 8
 
 
-def test_a_request_that_does_not_fit_is_refused_by_name(client):
+def test_a_request_that_does_not_fit_is_refused_by_name(client, kind):
     wrong_type = make_request(5, stop_token_ids=(1.5,))
     cases = [
         ("prompt", make_request([])),
@@ -168,7 +192,6 @@ def test_a_request_that_does_not_fit_is_refused_by_name(client):
         ("priority", make_request(5, priority=2**63)),
         ("priority", make_request(5, priority=0.5)),
         ("key", replace(make_request(5), key=2**63)),
-        ("created_s", replace(make_request(5), created_s=math.nan)),
         ("seed", make_request(5, seed=2**64)),
         ("temperature", make_request(5, temperature=math.nan)),
         ("logit_bias", make_request(5, logit_bias=((49152, 1.0),))),
@@ -180,6 +203,8 @@ def test_a_request_that_does_not_fit_is_refused_by_name(client):
         ("stop", make_request(5, stop=("\ud83e",))),
         ("stop", make_request(5, stop=("a",) * 65)),
     ]
+    if kind in NEAR:  # another machine has a clock of its own
+        cases.append(("created_s", replace(make_request(5), created_s=math.nan)))
 
     *errors, good = run(collect_all(client, [*(bad for _, bad in cases), make_request(5)]))
 
@@ -196,7 +221,7 @@ def test_a_request_with_no_token_to_choose_fails_alone(client, alone):
     assert answer.exact() == alone(make_request(5)).exact()
 
 
-def test_a_full_queue_refuses_at_once_all_but_what_was_accepted_before(start, alone):
+def test_a_full_queue_refuses_at_once_all_but_what_was_accepted_before(start, alone, monitors):
     client, permits = start(gated=True, max_num_seqs=1, max_queued_requests=2)
     request = make_request(5)
 
@@ -219,17 +244,17 @@ def test_a_full_queue_refuses_at_once_all_but_what_was_accepted_before(start, al
         return await asyncio.gather(*tasks)
 
     assert [answer.exact() for answer in run(main())] == [alone(request).exact()] * 4
-    assert client.statistics().refused_requests == 1
+    assert monitors[client].statistics().refused_requests == 1
 
 
-def test_a_burst_is_refused_only_beyond_the_free_slots(start):
+def test_a_burst_is_refused_only_beyond_the_free_slots(start, monitors):
     client, permits = start(gated=True, max_num_seqs=4, max_queued_requests=1)
 
     async def main():
         first = asyncio.create_task(collect(client, make_request(5)))
         await until(client, running=1)
         burst = asyncio.create_task(collect_all(client, [make_request(5)] * 6))
-        while client.statistics().refused_requests < 2:
+        while monitors[client].statistics().refused_requests < 2:
             await asyncio.sleep(0.002)
         permits.release(1000)
         return [await first, *await burst]
@@ -247,7 +272,7 @@ def test_a_resumed_stream_ends_with_its_open_choices(client, alone):
     assert Answer(before.deltas + after.deltas).exact() == whole.exact()
 
 
-def test_a_reader_that_does_not_read_is_cut_off_alone(client, alone, monkeypatch):
+def test_a_reader_that_does_not_read_is_cut_off_alone(client, kind, alone, monkeypatch):
     monkeypatch.setattr("saltern.contracts.backlog.MAX_UNREAD_BYTES", 20_000)
 
     async def main():
@@ -262,7 +287,7 @@ def test_a_reader_that_does_not_read_is_cut_off_alone(client, alone, monkeypatch
 
     cut, other = run(main())
 
-    assert 0 < len(cut.deltas) < 40
+    assert 0 < len(cut.deltas) < (40 if kind in NEAR else 600)  # HTTP/2 lets 64 KiB be on its way
     assert cut.tokens() == alone(replace(LONG, n=1)).tokens()[: len(cut.tokens())]
     assert other.ending() == ("length", None)
 
@@ -280,19 +305,19 @@ def test_a_reader_that_keeps_up_has_no_limit(start, monkeypatch):
     assert run(main()).finish_reason == "length"
 
 
-def test_a_blocked_event_loop_holds_up_neither_the_engine_nor_its_answer(client, alone):
+def test_a_blocked_event_loop_holds_up_neither_the_engine_nor_its_answer(client, alone, monitors):
     wordy = make_request(5, n=16, max_tokens=60, logprobs=20)  # more than a socket holds
 
     async def main():
         stream = client.generate(wordy)
         await anext(stream)
-        wait_for(lambda: client.statistics().length_choices == 16)
+        wait_for(lambda: monitors[client].statistics().length_choices == 16)
         return Answer([delta async for delta in stream])
 
     assert run(main()).exact() == alone(wordy).exact()
 
 
-def test_closing_from_another_thread_fails_open_and_later_requests(client):
+def test_closing_from_another_thread_fails_open_and_later_requests(client, monitors):
     async def main():
         stream = client.generate(make_request(5, n=64, max_tokens=500))
         await anext(stream)
@@ -304,9 +329,14 @@ def test_closing_from_another_thread_fails_open_and_later_requests(client):
         with pytest.raises(EngineLost, match="shut down"):
             await collect(client, LONG)
         assert not (await client.health()).ok
-        await until(client, **IDLE)
 
     run(main())
+
+    def idle():
+        load = monitors[client].statistics().load
+        return (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
+
+    wait_for(idle)
 
 
 def test_a_forked_child_is_refused_and_harms_nothing(client):
@@ -321,6 +351,7 @@ def test_a_forked_child_is_refused_and_harms_nothing(client):
     assert len(run(collect(client, make_request(5))).tokens()) == 8
 
 
+@takes_commands
 def test_commands_are_answered_and_a_waiting_one_holds_up_no_other(client):
     salted = Namespace(cache_salt="é")
 
@@ -338,6 +369,7 @@ def test_commands_are_answered_and_a_waiting_one_holds_up_no_other(client):
     run(main())
 
 
+@takes_commands
 def test_a_malformed_command_fails_alone(client):
     class Unknown(Command, frozen=True):
         answer = int
@@ -357,6 +389,7 @@ def test_a_malformed_command_fails_alone(client):
     run(main())
 
 
+@takes_commands
 def test_closing_fails_a_waiting_command_and_a_cancelled_one_does_no_harm(client):
     async def main():
         command = ReadEvents((await client.call(ReadEvents())).cursor, DEADLINE_S)
