@@ -82,10 +82,20 @@ class RemoteEngine:
         )
         return self._description
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """A server that is not saltern shows that it has accepted only by its first answer."""
+    async def generate(
+        self, request: Request, *, call_id: str | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """A server that is not saltern shows that it has accepted only by its first answer.
+
+        `call_id` names it for `abort`. Callers' own ids may be equal, which a server may refuse.
+        """
         server = self._description or await self.describe()
-        deltas = self._extended(request, server) if server.exact else self._plain(request, server)
+        message = schema.GenerateRequest(request_id=call_id or uuid.uuid4().hex, model=server.model)
+        deltas = (
+            self._extended(message, request)
+            if server.exact
+            else self._plain(message, request, server)
+        )
         accepted, unfinished = False, request.open_choices
         try:
             async with aclosing(deltas):
@@ -138,6 +148,10 @@ class RemoteEngine:
             kv_sessions=load.active_kv_sessions,
         )
 
+    async def abort(self, call_id: str) -> None:
+        """End a request that has been accepted, and leave its stream open. Raises EngineError."""
+        await self._ask("Abort", schema.AbortRequest(request_id=call_id))
+
     async def free_session(self, session: KvSession) -> None:
         """Tell the prefill engine that gave it out that nobody will pull it. Raises EngineError."""
         message = schema.AbortRequest()
@@ -162,15 +176,18 @@ class RemoteEngine:
         if link is not None:
             await link.aclose(EngineLost(SHUT_DOWN))
 
-    async def _extended(self, request: Request, server: Description) -> AsyncGenerator[Delta, None]:
-        message = _new_request(server)
+    async def _extended(
+        self, message: schema.Message, request: Request
+    ) -> AsyncGenerator[Delta, None]:
         extension.write_request(message, request)
         async with aclosing(self._generate(message, ())) as replies:
             async for reply in replies:
                 yield extension.read_reply(reply, Delta)
 
-    async def _plain(self, request: Request, server: Description) -> AsyncGenerator[Delta, None]:
-        message, answer = _new_request(server), standard.Answer(request)
+    async def _plain(
+        self, message: schema.Message, request: Request, server: Description
+    ) -> AsyncGenerator[Delta, None]:
+        answer = standard.Answer(request)
         headers = standard.write_request(message, request, server.capabilities)
         first = [ACCEPTED]
         async with aclosing(self._generate(message, headers)) as replies:
@@ -243,8 +260,3 @@ class RemoteEngine:
         for loop in self._links.copy():
             if loop.is_closed() and (link := self._links.pop(loop, None)):
                 link.end_calls(EngineLost("The event loop has been closed."))
-
-
-def _new_request(server: Description) -> schema.Message:
-    """Callers' ids may be equal, which a server may refuse."""
-    return schema.GenerateRequest(request_id=uuid.uuid4().hex, model=server.model)
