@@ -51,6 +51,7 @@ class ServedModel:
     chat_template: ChatTemplate | None
     defaults: SamplingParams
     encoder: ServedEncoder | None = None  # unless the model is a generator
+    eos_token_ids: tuple[int, ...] = ()
 
     def require_encoder(self) -> ServedEncoder:
         if self.encoder is None:

@@ -45,6 +45,7 @@ def serve_model(
         chat_template=template,
         defaults=model_defaults(manifest.generation_config),
         encoder=None if encoder is None else _serve_encoder(manifest, tokenizer, info, encoder),
+        eos_token_ids=tuple(manifest.eos_token_ids),
     )
 
 
