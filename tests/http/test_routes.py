@@ -25,6 +25,7 @@ from tests.http.serving import (
 
 MANIFEST = {
     ("GET", "/anthropic/v1/models", "anthropic"),
+    ("GET", "/distserve/engine_info", "distserve"),
     ("GET", "/health", "status"),
     ("GET", "/health_generate", "status"),
     ("GET", "/is_sleeping", "management"),
@@ -43,6 +44,10 @@ MANIFEST = {
     ("POST", "/_resource_governor/truncate", "cache"),
     ("POST", "/abort_request", "management"),
     ("POST", "/detokenize", "tokens"),
+    ("POST", "/distserve/free_cache", "distserve"),
+    ("POST", "/distserve/p2p_connect", "distserve"),
+    ("POST", "/distserve/p2p_drop_connect", "distserve"),
+    ("POST", "/distserve/p2p_initialize", "distserve"),
     ("POST", "/generate", "generate"),
     ("POST", "/get_ppl", "tokens"),
     ("POST", "/kv_cache/evict", "cache"),
