@@ -91,7 +91,7 @@ def test_an_operator_removes_an_engine_and_adds_it_by_its_http_url(pair):
     }
     assert change(router, "remove", url=engine.url).status_code == 200
     assert table(router) == {}
-    with pytest.raises(EngineError, match="403.*admin key"):
+    with pytest.raises(EngineError, match=r"403.*admin key"):
         asyncio.run(locate(engine.url, key="user"))
 
 
