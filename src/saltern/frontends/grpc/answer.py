@@ -1,6 +1,6 @@
 """Spells one request's outputs as GenerateResponse messages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, SalternError, TransferFailed
@@ -10,6 +10,7 @@ from saltern.contracts.request import PromptReport
 from saltern.frontends.grpc.errors import error_event
 from saltern.frontends.grpc.request import Order
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
+from saltern.frontends.served import ServedModel
 
 _REASONS = {
     "stop": schema.FinishReason.STOP,
@@ -21,10 +22,10 @@ _REASONS = {
 class Answer:
     """Only the last message has the usage."""
 
-    def __init__(self, order: Order, pieces: Sequence[bytes]) -> None:
+    def __init__(self, order: Order, model: ServedModel) -> None:
         self._request = order.job.request
         self._score_from = order.score_from
-        self._pieces = pieces
+        self._pieces, self._eos = model.tokenizer.vocabulary.pieces, model.eos_token_ids
         self.cached_tokens = self.completion_tokens = 0
 
     def prompt(self, result: RequestOutput) -> bytes:
@@ -73,8 +74,13 @@ class Answer:
             match.stop_text = choice.stop_reason
         elif choice.stop_reason is not None:
             match.stop_token_id = choice.stop_reason
-        elif choice.finish_reason == "stop" and choice.token_ids:
-            match.eos_token_id = choice.token_ids[-1]
+        elif choice.finish_reason == "stop":
+            if choice.token_ids and choice.token_ids[-1] in self._eos:
+                match.eos_token_id = choice.token_ids[-1]
+            else:  # only an end-of-sequence token could follow, so it was not computed
+                response.finished.message = "The guide is complete."
+                if self._eos:
+                    match.eos_token_id = self._eos[0]
         return response
 
     def _add_token(

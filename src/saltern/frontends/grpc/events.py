@@ -59,7 +59,7 @@ async def subscribe(call: Call, model: ServedModel, stopping: Callable[[], bool]
 
 
 async def _follow(call: Call, model: ServedModel, after: int | None, extended: bool) -> None:
-    spell = _whole if extended else _batches
+    spell = _whole if extended else batches
     async with aclosing(CacheControl(model).follow(after)) as pages:
         async for page in pages:
             small = len(page.events) <= _FEW_EVENTS
@@ -81,7 +81,7 @@ def _whole(page: EventPage) -> list[bytes]:
     return [extension.write_reply(page)]
 
 
-def _batches(page: EventPage) -> list[bytes]:
+def batches(page: EventPage) -> list[bytes]:
     """An event is a batch, numbered by its id. A snapshot's numbers lead up to the present one."""
     if page.snapshot:
         responses = list(_packed(page))

@@ -152,7 +152,7 @@ class Generation:
             )
 
     async def _stream(self, order: Order, state: _State, lanes: Lanes) -> None:
-        call, answer = state.call, Answer(order, self._model.tokenizer.vocabulary.pieces)
+        call, answer = state.call, Answer(order, self._model)
         per_token = VALUE_BYTES * (1 + (order.job.request.sampling.prompt_logprobs or 0))
         prompt_sent = False
         async with aclosing(self._model.run(order.job)) as updates:
@@ -168,7 +168,7 @@ class Generation:
                     await call.reply(response)
 
     async def _prefill(self, order: Order, state: _State) -> None:
-        answer = Answer(order, ())
+        answer = Answer(order, self._model)
         async with aclosing(self._deltas(order.job.request)) as deltas:
             async for delta in deltas:
                 if delta == ACCEPTED:

@@ -49,6 +49,7 @@ class GrpcServer:
         self, host: str, port: int, *, tls: tuple[bytes, bytes] | None = None, shared: bool = False
     ) -> int:
         """Return the port. `tls` is a key and its chain. Others may serve a shared port too."""
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
         self._server = grpc.aio.server(options=_options(self._timeout_s, shared))
         for path in {*_PATHS.values(), *reflection.PATHS, *self._methods}:
             service, name = path[1:].split("/")
@@ -148,6 +149,11 @@ async def _guarded(
 
 async def _say_loading(call: Call) -> None:
     raise EngineError(LOADING)
+
+
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs an error if a client leaves just as its status is being sent."""
+    return not str(record.msg).startswith("ExecuteBatchError raised in core")
 
 
 def _options(timeout_s: float, shared: bool) -> list[tuple[str, int]]:

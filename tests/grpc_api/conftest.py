@@ -1,0 +1,3 @@
+from tests.fleet.conftest import fleet
+
+__all__ = ["fleet"]
