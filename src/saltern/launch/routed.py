@@ -57,12 +57,12 @@ class RoutedServer(HttpServer):
             self._shown |= each.public()
         self._host, self._shown["port"] = listener.getsockname()[:2]
         self._stale, self._refreshing = asyncio.Event(), asyncio.Lock()
-        self._facts: tuple[str, EngineInfo] | None = None  # that the routes were made from
+        self._facts: tuple[object, ...] = ()  # that the routes were made from
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._failure: SalternError | None = None
         route = dataclasses.replace(route, engine_key=route.engine_key or options.admin_key)
         self.engine = RoutingEngine(route, self._stale.set)
         self.engine.nodes.on_added = self._refresh
+        self.engine.nodes.held_up = "The router has no model to serve yet."
         self._prepared = None if model is None else self._prepare(model)
 
     async def answer(self, started: Callable[[], None]) -> None:
@@ -113,9 +113,9 @@ class RoutedServer(HttpServer):
                 try:
                     await self._refresh()
                 except SalternError as error:  # --model may yet appear on disk, or another engine
-                    if str(error) != str(self._failure):
+                    if str(error) != self.engine.nodes.held_up:
                         logger.error("%s", error)
-                    self._failure = error
+                    self.engine.nodes.held_up = str(error)
         except Exception:
             self._stop()
             raise
@@ -139,10 +139,11 @@ class RoutedServer(HttpServer):
                 max_num_seqs=served.info.max_num_seqs or 64,  # only saltern is sure to say
                 pid=0,
             )
-            facts = self._model_options.served_model_name or served.model, info
+            name = self._model_options.served_model_name or served.model
+            facts = name, info.fingerprint, info.max_model_len, info.max_num_seqs
             if facts != self._facts:
-                await asyncio.to_thread(self._open, self._prepared, *facts)
-                self._facts, self.name = facts, facts[0]
+                await asyncio.to_thread(self._open, self._prepared, name, info)
+                self._facts, self.name, pool.held_up = facts, name, ""
 
     def _prepare(self, model: str, from_engine: bool = False) -> Prepared:
         try:

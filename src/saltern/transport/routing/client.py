@@ -18,7 +18,6 @@ from saltern.contracts.errors import (
     Overloaded,
     SalternError,
 )
-from saltern.contracts.handoff import KvSession
 from saltern.contracts.holds import any_tenant_key, session_key
 from saltern.contracts.management import AbortRequests
 from saltern.contracts.monitor import Processes, Statistics
@@ -28,6 +27,7 @@ from saltern.transport.routing.flight import Fleet, Flight
 from saltern.transport.routing.node import Node
 from saltern.transport.routing.placement import Placement
 from saltern.transport.routing.pool import Pool
+from saltern.transport.routing.prefill import Prefiller
 from saltern.transport.routing.tally import Tally
 from saltern.transport.routing.turns import Turns
 
@@ -76,23 +76,23 @@ class RoutingEngine:
         self.standing, self.holds = self._board.standing, self._board.holds
         ca_file = Path(options.engine_ca_file) if options.engine_ca_file else None
         self.nodes = Pool(key=options.engine_key, ca_file=ca_file, changed=self._note_change)
-        self._fleet = Fleet(
-            pool=self.nodes,
-            placement=Placement(options.policy),
-            board=self._board,
-            failover_timeout_s=options.failover_timeout,
-            check_open=self._check_open,
-            free_session=self._free_session,
-        )
+        self._fleet: Fleet | None = None
         self._turns = Turns(self._board)
         self._calls: set[_Call] = set()
-        self._errands: set[asyncio.Task[None]] = set()
         self._pid = os.getpid()
         self._closed = False
 
     async def start(self) -> None:
         """Returns once each engine has been tried. Raises InvalidOption."""
-        self._loop = asyncio.get_running_loop()
+        placement = Placement(self._options.policy)
+        self._fleet = Fleet(
+            pool=self.nodes,
+            placement=placement,
+            prefiller=Prefiller(placement),
+            board=self._board,
+            failover_timeout_s=self._options.failover_timeout,
+            check_open=self._check_open,
+        )
         nodes = [self.nodes.join(each, "aggregated") for each in self._options.engine or ()]
         for address in self._options.prefill or ():
             nodes.append(self.nodes.join(address, "prefill"))
@@ -168,12 +168,13 @@ class RoutingEngine:
     async def aclose(self) -> None:
         """On the loop of `start`. It also stops following the engines."""
         self.close()
-        await asyncio.sleep(0)
-        if self._errands:
-            await asyncio.wait(self._errands, timeout=1)
+        if self._fleet is not None:
+            await self._fleet.prefiller.finish(timeout_s=1)
         await self.nodes.aclose()
 
     async def _in_turn(self, request: Request) -> AsyncGenerator[Delta, None]:
+        if self._fleet is None:
+            raise EngineLost("The router has not been started.")
         async with (
             self._turns.turn(request),
             aclosing(Flight(request, self._fleet).deltas()) as deltas,
@@ -217,18 +218,3 @@ class RoutingEngine:
             edition = standing.edition + bool(standing.fingerprint)
             standing.set_weights(edition, served.info.fingerprint)
         self._changed()
-
-    def _free_session(self, holder: Node, session: KvSession) -> None:
-        """If its holder cannot be told, the session is gone with it, or expires."""
-
-        async def tell() -> None:
-            with suppress(SalternError):
-                await holder.engine.free_session(session)
-
-        def begin() -> None:
-            task = asyncio.create_task(tell())
-            self._errands.add(task)
-            task.add_done_callback(self._errands.discard)
-
-        with suppress(RuntimeError):  # the loop is closed
-            self._loop.call_soon_threadsafe(begin)

@@ -17,13 +17,13 @@ from saltern.contracts.errors import (
     Overloaded,
     SalternError,
 )
-from saltern.contracts.handoff import KvSession
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport.journal import Journal
 from saltern.transport.routing.index import Prompt
 from saltern.transport.routing.node import Node
 from saltern.transport.routing.placement import Booking, Placement
 from saltern.transport.routing.pool import Pool
+from saltern.transport.routing.prefill import Held, Prefiller, note_failure
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ class Fleet:
 
     pool: Pool
     placement: Placement
+    prefiller: Prefiller
     board: Board
     failover_timeout_s: float
     check_open: Callable[[], None]  # raises EngineLost once the router has been closed
-    free_session: Callable[[Node, KvSession], None]  # does not wait
 
 
 class Flight:
@@ -112,24 +112,24 @@ class Flight:
         self, node: Node, booking: Booking, request: Request
     ) -> AsyncGenerator[Delta, None]:
         """One engine's answer. If the hand-off fails, that engine computes the prompt itself."""
-        if self._worth_handing_off(node, booking, request) and (held := await self._prefill()):
-            holder, session = held
+        worth = self._worth_handing_off(node, booking, request)
+        if held := await self._prefill(request) if worth else None:
             pulled = False
             try:
                 async with aclosing(
-                    self._answer(node, booking, replace(request, kv_session=session))
+                    self._answer(node, booking, replace(request, kv_session=held.session))
                 ) as deltas:
                     async for delta in deltas:
                         pulled |= delta is not ACCEPTED and delta.finish_reason != "abort"
                         yield delta
                 return
             except HANDOFF_ERRORS as error:
-                self._note_failed_hand_off(holder, error)
+                note_failure(held.holder, request, error)
                 self._fleet.board.count("failed_pulls")
                 request = self._next_try()
             finally:
                 if not pulled:
-                    self._fleet.free_session(holder, session)
+                    self._fleet.prefiller.free(held)
         async with aclosing(self._answer(node, booking, request)) as deltas:
             async for delta in deltas:
                 yield delta
@@ -138,53 +138,32 @@ class Flight:
         self, node: Node, booking: Booking, request: Request
     ) -> AsyncGenerator[Delta, None]:
         unfinished, checked = request.open_choices, False
-        async with aclosing(node.engine.generate(request)) as deltas:
-            async for delta in deltas:
-                self._taken = True
-                if delta is not ACCEPTED:
-                    if delta.finish_reason == "abort" and not checked:
-                        checked = True
-                        if (await node.describe()).info.fingerprint != self._fingerprint:
-                            raise _Updated("Its weights have been updated.")
-                    finished = delta.finish_reason is not None
-                    booking.note_output(len(delta.tokens), finished=finished)
-                    self._has_output, self._losses = True, 0
-                    unfinished -= finished
-                yield delta
-                if not unfinished and delta is not ACCEPTED:
-                    return  # the answer is whole, even if the engine is lost before it says so
+        try:
+            async with aclosing(node.engine.generate(request)) as deltas:
+                async for delta in deltas:
+                    self._taken = True
+                    if delta is not ACCEPTED:
+                        if delta.finish_reason == "abort" and not checked:
+                            checked = True
+                            if (await node.describe()).info.fingerprint != self._fingerprint:
+                                raise _Updated("Its weights have been updated.")
+                        finished = delta.finish_reason is not None
+                        booking.note_output(len(delta.tokens), finished=finished)
+                        self._has_output, self._losses = True, 0
+                        unfinished -= finished
+                    yield delta
+        except EngineLost:
+            if unfinished or not self._has_output:  # or it was lost after its last delta
+                raise
 
     def _worth_handing_off(self, node: Node, booking: Booking, request: Request) -> bool:
         if not self._may_hand_off or request.resume is not None or node.role != "decode":
             return False
         return booking.missing_tokens > node.account.cache.block_size
 
-    async def _prefill(self) -> tuple[Node, KvSession] | None:
+    async def _prefill(self, request: Request) -> Held | None:
         nodes = self._fleet.pool.usable(self._fingerprint, prefill=True)
-        request = self._next_try().for_prefill()
-        while nodes:
-            with self._booked(nodes, request) as (node, booking):
-                try:
-                    async with aclosing(node.engine.generate(request)) as deltas:
-                        async for delta in deltas:
-                            if delta.prompt is not None and delta.prompt.kv_session is not None:
-                                booking.note_output(0, finished=True)
-                                return node, delta.prompt.kv_session
-                except SalternError as error:
-                    self._fleet.check_open()
-                    self._note_failed_hand_off(node, error)
-                    if isinstance(error, EngineLost):
-                        node.set_trouble(str(error))
-                        return None  # it could be this prompt that ends them
-            nodes.remove(node)
-        return None
-
-    def _note_failed_hand_off(self, holder: Node, error: SalternError) -> None:
-        holder.failures += 1
-        logger.warning(
-            "The hand-off of request %a from %s has failed. %s",
-            *(self._request.id, holder.address, error),
-        )
+        return await self._fleet.prefiller.prefill(nodes, request, self._prompt)
 
     def _weigh(self, node: Node, error: SalternError) -> None:
         """Return if another engine should be tried."""

@@ -37,6 +37,7 @@ class Pool:
         self.served: Description | None = None  # with the shortest context, and all the slots
         self.vocab_size: int | None = None  # of the router's tokenizer, once that is loaded
         self.on_added: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)  # may refuse it
+        self.held_up = ""  # why the router cannot use any engine yet
         self.instance = secrets.token_hex(8)
         self.urls: dict[str, str] = {}
         self._key, self._ca_file = key, ca_file
@@ -51,7 +52,10 @@ class Pool:
         return self.served.model if self.served else ""
 
     def nodes(self) -> list[NodeStatus]:
-        return [node.status() for node in self.members]
+        found = [node.status() for node in self.members]
+        if self.held_up:
+            return [replace(each, up=False, detail=each.detail or self.held_up) for each in found]
+        return found
 
     async def locate(self, url: str) -> str:
         return await locate(url, key=self._key, ca_file=self._ca_file)
