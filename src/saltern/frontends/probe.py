@@ -62,4 +62,5 @@ async def _finish(answer: AsyncGenerator[object, None]) -> Health:
 
 
 def _steps(monitor: EngineMonitor) -> int:
-    return sum(monitor.statistics().step_tokens.counts)
+    totals = monitor.statistics()
+    return sum(totals.step_tokens.counts) + totals.output_tokens  # a router sees only tokens
