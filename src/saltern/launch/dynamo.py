@@ -6,7 +6,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,8 +31,10 @@ from saltern.launch.progress import log_progress
 from saltern.launch.supervisor import Plan
 
 if TYPE_CHECKING:
+    from dynamo.runtime import DistributedRuntime
+
     from saltern.frontends.dynamo.card import Card
-    from saltern.frontends.dynamo.worker import Cluster
+    from saltern.frontends.dynamo.cluster import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +49,6 @@ def dynamo(
     model_options: ModelOptions,
     engine_options: EngineOptions,
 ) -> int:
-    for number in _STOP_SIGNALS:  # a container's first process never gets a signal it leaves alone
-        signal.signal(number, signal.default_int_handler)
     log_to_stderr(server_options.log_format, server_options.log_level)
     raise_open_file_limit()
     if host := os.environ.get("DYN_TCP_RPC_HOST"):  # blocks are served where requests are
@@ -60,21 +61,30 @@ def dynamo(
         progress=log_progress,
     )
     try:
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt), ExitStack() as stack:
             _load_runtime(server_options)
             cluster = _cluster(options, engine_options.role)
+            runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+            _on_stop_signals(signal.SIG_DFL)  # no handler of ours could run during the next call
+            runtime = cluster.connect(runner.get_loop())  # before loading, so it can answer probes
+            stack.callback(runtime.shutdown)
+            _on_stop_signals(signal.default_int_handler)
             hosted = in_a_worker(plan)
             try:
                 card = _card(hosted, plan)
-                uvloop.run(_work(hosted, card, cluster, server_options.shutdown_timeout))
+                runner.run(_work(hosted, card, cluster, runtime, server_options.shutdown_timeout))
             finally:
-                for number in _STOP_SIGNALS:
-                    signal.signal(number, signal.SIG_IGN)
+                _on_stop_signals(signal.SIG_IGN)
                 hosted.stop(SHUT_DOWN)
                 hosted.wait()
     finally:
         logging.shutdown()  # an error's reason is the last line
     return 0
+
+
+def _on_stop_signals(handler: Callable[..., object] | signal.Handlers) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
 
 
 def _load_runtime(options: ServerOptions) -> None:
@@ -95,7 +105,7 @@ def _load_runtime(options: ServerOptions) -> None:
 
 def _cluster(options: DynamoOptions, role: str) -> "Cluster":
     """What no flag sets comes from the variables that Dynamo's Kubernetes operator sets."""
-    from saltern.frontends.dynamo.worker import Cluster
+    from saltern.frontends.dynamo.cluster import Cluster
 
     variables = {
         name: os.environ.get(f"DYN_{name.upper()}")
@@ -138,7 +148,13 @@ def _card(hosted: Hosted, plan: Plan) -> "Card":
     )
 
 
-async def _work(hosted: Hosted, card: "Card", cluster: "Cluster", timeout_s: float) -> None:
+async def _work(
+    hosted: Hosted,
+    card: "Card",
+    cluster: "Cluster",
+    runtime: "DistributedRuntime",
+    timeout_s: float,
+) -> None:
     from saltern.frontends.dynamo.worker import Worker
 
     worker, signalled = Worker(hosted.served, card, cluster, hosted.stop), False
@@ -158,4 +174,4 @@ async def _work(hosted: Hosted, card: "Card", cluster: "Cluster", timeout_s: flo
             extra={"fields": {"worker_id": worker_id}},
         )
 
-    await worker.run(announce)
+    await worker.run(runtime, announce)

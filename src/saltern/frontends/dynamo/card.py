@@ -32,12 +32,11 @@ async def register(model: ServedModel, card: Card, endpoint: Endpoint) -> None:
     routes = ModelType.Completions
     if model.chat_template is not None:
         routes |= ModelType.Chat
-    # A decode worker can do without a prefill worker, so it does not say that it needs one.
     worker_type, needs = WorkerType.Aggregated, []
     if model.info.role == "prefill":
         worker_type, needs, routes = WorkerType.Prefill, [[WorkerType.Decode]], ModelType.Prefill
-    elif model.info.role == "decode":
-        worker_type = WorkerType.Decode
+    elif model.info.role == "decode":  # alone it computes prompts too, so it meets its own need
+        worker_type, needs = WorkerType.Decode, [[WorkerType.Prefill], [WorkerType.Decode]]
     await register_model(
         ModelInput.Tokens,
         routes,

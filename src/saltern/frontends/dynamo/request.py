@@ -72,7 +72,7 @@ class Prefilled:
 
 
 def read_prefilled(payload: object) -> Prefilled | None:
-    """What `prefill_chunk` wrote, if a prefill worker has had the request. Raises SessionRefused."""
+    """What `prefill_chunk` wrote, if a prefill worker had the request. Raises SessionRefused."""
     match payload:
         case {"prefill_result": {"disaggregated_params": params}}:
             match params:

@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NoReturn
 
 from dynamo.runtime import DistributedRuntime, Endpoint
@@ -14,6 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from saltern.contracts.errors import SHUT_DOWN, EngineError, SalternError
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.dynamo.card import Card, register
+from saltern.frontends.dynamo.cluster import Cluster
 from saltern.frontends.dynamo.generation import CANARY, Generation
 from saltern.frontends.dynamo.reports import report_cache, report_load
 from saltern.frontends.metrics import EngineCollector
@@ -25,17 +24,6 @@ logger = logging.getLogger(__name__)
 _LOOK_S = 0.05
 _NOTICE_S = 1.0  # for routers to learn that this worker is leaving
 _LAST_WORDS_S = 1.0  # for errors to reach the frontend
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Cluster:
-    discovery_backend: str
-    event_plane: str
-    namespace: str
-    component: str
-
-    def path(self, endpoint: str = "generate") -> str:
-        return f"{self.namespace}.{self.component}.{endpoint}"
 
 
 class Worker:
@@ -55,30 +43,13 @@ class Worker:
         leave_at_s = asyncio.get_running_loop().time() + timeout_s
         self._leave_at_s = min(leave_at_s, self._leave_at_s or leave_at_s)
 
-    async def run(self, on_ready: Callable[[int], None]) -> None:
+    async def run(self, runtime: DistributedRuntime, on_ready: Callable[[int], None]) -> None:
         """`on_ready` gets the worker's id. Raises SalternError, unless it was told to drain."""
-        cluster = self._cluster
+        endpoint = runtime.endpoint(self._cluster.path())
         try:
-            runtime = DistributedRuntime(
-                asyncio.get_running_loop(),
-                cluster.discovery_backend,
-                os.environ.get("DYN_REQUEST_PLANE", "tcp"),
-                event_plane=cluster.event_plane,
-            )
-            endpoint = runtime.endpoint(cluster.path())
             await register(self._model, self._card, endpoint)
         except Exception as error:  # Dynamo raises nothing narrower
-            raise SalternError(
-                f"Cannot join Dynamo by --discovery-backend {cluster.discovery_backend}: {error}"
-            ) from None
-        try:
-            await self._serve(runtime, endpoint, on_ready)
-        finally:
-            runtime.shutdown()
-
-    async def _serve(
-        self, runtime: DistributedRuntime, endpoint: Endpoint, on_ready: Callable[[int], None]
-    ) -> None:
+            raise SalternError(f"Dynamo has refused the model: {error}") from None
         registry = CollectorRegistry()
         registry.register(EngineCollector(self._model.monitor, self._model.name))
         endpoint.metrics.register_prometheus_expfmt_callback(
