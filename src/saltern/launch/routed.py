@@ -137,6 +137,7 @@ class RoutedServer(HttpServer):
                 served.info,
                 vocab_size=pool.vocab_size,
                 max_num_seqs=served.info.max_num_seqs or 64,  # only saltern is sure to say
+                role="aggregated",  # the hand-off is the router's own affair
                 pid=0,
             )
             name = self._model_options.served_model_name or served.model

@@ -190,7 +190,8 @@ class Pool:
             return f"Its role is {known.role}, so it belongs under {flag}."
         if known.exact and self.vocab_size not in (None, info.vocab_size):
             return f"Its vocabulary has {info.vocab_size} tokens, not {self.vocab_size}."
-        if served and info.fingerprint != served.info.fingerprint and known.model != served.model:
+        same_bits = served and known.exact and info.fingerprint == served.info.fingerprint
+        if served and not same_bits and known.model != served.model:
             return f"It serves the model {known.model!a}, not {served.model!a}."
         return ""
 
