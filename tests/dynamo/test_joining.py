@@ -60,7 +60,7 @@ def test_a_worker_that_cannot_reach_etcd_says_so_and_can_be_stopped(new_cluster)
         with new_cluster(discovery="etcd", ETCD_ENDPOINTS=url) as cluster:
             hasty = cluster.worker(ETCD_STARTUP_CONNECT_TIMEOUT_SECONDS="1")
             patient = cluster.worker()
-            patient.wait_for(lambda: "Joining" in patient.log)
+            patient.wait_for(lambda: "etcd not reachable" in patient.log)
             patient.process.terminate()
             assert patient.process.wait(30) == -signal.SIGTERM
             assert hasty.process.wait(60) == 1

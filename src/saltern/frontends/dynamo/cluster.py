@@ -1,15 +1,12 @@
 """Where a worker belongs, and its connection to there."""
 
 import asyncio
-import logging
 import os
 from dataclasses import dataclass
 
 from dynamo.runtime import DistributedRuntime
 
 from saltern.contracts.errors import SalternError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +22,6 @@ class Cluster:
     def connect(self, loop: asyncio.AbstractEventLoop) -> DistributedRuntime:
         """It may wait minutes for etcd, and holds the GIL all the while."""
         backend, plane = self.discovery_backend, os.environ.get("DYN_REQUEST_PLANE", "tcp")
-        logger.info("Joining Dynamo by %s discovery.", backend)
         try:
             return DistributedRuntime(loop, backend, plane, event_plane=self.event_plane)
         except Exception as error:  # Dynamo raises nothing narrower
