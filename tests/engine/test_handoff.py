@@ -1,9 +1,12 @@
 """A prefill and a decode engine, stepped by hand, with a real connection between them."""
 
+import asyncio
 import socket
+import struct
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from saltern.contracts.cache_commands import Evict, Reset
 from saltern.contracts.errors import (
     InvalidRequest,
+    Overloaded,
     RoleMismatch,
     SessionNotFound,
     SessionRefused,
@@ -19,8 +23,13 @@ from saltern.contracts.errors import (
 from saltern.contracts.handoff import ConnectPeer, DropPeer, FreeSession, GetAddress, NameSession
 from saltern.contracts.request import Delivered, Grammar, Resume
 from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.engine.disk.layout import Layout
+from saltern.engine.handoff.trust import Trust
+from saltern.engine.handoff.wire import Channel, dial
+from saltern.engine.local import LocalEngine
 from tests.engine.rig import make_prompt, make_request
 from tests.launch.commands import wait_for
+from tests.transport.hosting import collect, until
 
 KEY = "our-fleet"
 
@@ -335,3 +344,57 @@ def test_a_session_that_nobody_pulls_gives_way(make_prefill, decode):
     prefilled(prefill, make_request(100))
     prefilled(prefill, make_request(101))
     assert (held(prefill), counts(prefill).dropped_sessions) == ((1, 7), 1)
+
+
+def test_a_frame_that_was_changed_on_the_way_is_not_believed():
+    trust = Trust(b"key", lambda fingerprint: Layout(fingerprint, 16, 64))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+
+        def serve():
+            with listener.accept()[0] as connection:
+                channel = Channel(connection, trust, 60, serving=True)
+                channel.send_block(b"a" * 64)
+                connection.sendall(struct.pack("<Q", 64) + b"b" * 64 + bytes(32))
+
+        pool.submit(serve)
+        with dial(listener.getsockname(), trust, 60) as channel:
+            channel.receive_block(block := bytearray(64))
+            assert block == b"a" * 64
+            with pytest.raises(ConnectionError, match="changed on the way"):
+                channel.receive_block(block)
+
+
+def test_pulled_blocks_reach_the_disk(prefill, make_decode, alone, tmp_path):
+    decode, request = make_decode(kv_disk=tmp_path), make_request(100)
+    for handed in (prefilled(prefill, request), prefilled(prefill, request), request):
+        (answer,) = decode.run(handed)
+        assert answer.exact() == alone(request).exact()
+        assert answer.prompt.cached_tokens == (99 if handed.kv_session else 96)
+        decode.settle()
+        decode.engine.vacate()
+
+
+def test_a_full_queue_frees_the_session_that_it_refuses(prefill, make_decode):
+    decode, handed = make_decode(max_num_seqs=1), prefilled(prefill, make_request(40))
+    go = threading.Event()
+    decode.runner.before_step = lambda: go.wait(60)
+    with closing(LocalEngine(decode.engine, max_queued_requests=0)) as client:
+        client.host.submit(make_request(5), lambda news: None, 0)
+        with pytest.raises(Overloaded):
+            asyncio.run(collect(client, handed))
+        go.set()
+        wait_until_free(prefill)
+    assert counts(prefill).dropped_sessions == 0
+
+
+def test_a_caller_that_leaves_without_its_session_frees_it(prefill):
+    async def leave(client):
+        answer = client.generate(make_request(40).for_prefill())
+        await anext(answer)
+        await until(client, running=0, queued=0, blocks=3)
+        await answer.aclose()
+        await until(client, blocks=0)
+
+    with closing(LocalEngine(prefill.engine)) as client:
+        asyncio.run(leave(client))
+    assert counts(prefill).dropped_sessions == 0
