@@ -145,7 +145,8 @@ def test_a_frontend_that_is_told_to_leave_finishes_its_calls(connect, node):
 
 
 def test_a_missing_extra_is_named(tiny_model):
-    program = "import sys, runpy; sys.modules['grpc'] = None; runpy.run_module('saltern', None, '__main__')"
+    program = "import sys, runpy; sys.modules['grpc'] = None"
+    program += "; runpy.run_module('saltern', None, '__main__')"
     command = [sys.executable, "-c", program, "serve", tiny_model, "--port=0", "--grpc-port=0"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert ended.returncode == 1 and 'pip install ".[grpc]"' in ended.stderr

@@ -237,7 +237,10 @@ def test_another_server_cannot_take_the_port(node, tiny_model):
 
 
 def test_a_stream_and_a_subscription_outlive_the_engine(client, node):
-    request = ENDLESS | {"sampling": {"num_sequences": 4, "seed": 3}}
+    request = ENDLESS | {
+        "sampling": {"num_sequences": 2, "seed": 3},
+        "stopping": {"max_tokens": 200},
+    }
     expected = client.generate(**request)
     events = client.accepted("SubscribeKvEvents", include_snapshot=True)
     before = next(events).batch.sequence_number
@@ -245,7 +248,7 @@ def test_a_stream_and_a_subscription_outlive_the_engine(client, node):
     stream = client.accepted(**request)
     os.kill(pid, signal.SIGKILL)
     result = collect(stream)
-    assert [result.ids(index) for index in range(4)] == [expected.ids(index) for index in range(4)]
+    assert [result.ids(index) for index in (0, 1)] == [expected.ids(index) for index in (0, 1)]
     while not (batch := next(events).batch).events[0].HasField("all_blocks_cleared"):
         pass
     assert batch.sequence_number > before

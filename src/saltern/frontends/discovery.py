@@ -1,9 +1,9 @@
 """What an engine says of itself, under OpenEngine's field names. It needs no extra."""
 
+import importlib.metadata
 import socket
 from typing import Any
 
-from saltern import __version__
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.handoff import TRANSFER_BACKEND, TRANSFER_VERSION
 from saltern.contracts.limits import MAX_CHOICES, MAX_TOP_LOGPROBS
@@ -20,7 +20,7 @@ def server_facts(model: ServedModel) -> Facts:
     info = model.info
     return {
         "engine_name": "saltern",
-        "engine_version": __version__,
+        "engine_version": importlib.metadata.version("saltern"),
         "engine_role": f"ENGINE_ROLE_{info.role.upper()}",
         "supported_models": [model.name],
         "parallelism": {

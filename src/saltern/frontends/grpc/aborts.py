@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from grpc import StatusCode
 
@@ -99,7 +100,7 @@ class Aborts:
     def note_given(self, session: KvSession) -> None:
         self._recent.add(_key_of(session), 0)
 
-    async def let_go(self, command: Command[object]) -> None:
+    async def let_go(self, command: Command[Any]) -> None:
         """Free a session that nobody will use. If that fails, the session still expires."""
         with suppress(SalternError, TimeoutError):
             async with asyncio.timeout(_LET_GO_S):

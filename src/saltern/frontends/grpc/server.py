@@ -53,7 +53,7 @@ class GrpcServer:
         self._server = grpc.aio.server(options=_options(self._timeout_s, shared))
         for path in {*_PATHS.values(), *reflection.PATHS, *self._methods}:
             service, name = path[1:].split("/")
-            handlers = {name: grpc.stream_stream_rpc_method_handler(self._handler(path))}
+            handlers: Any = {name: grpc.stream_stream_rpc_method_handler(self._handler(path))}
             self._server.add_generic_rpc_handlers(
                 [grpc.method_handlers_generic_handler(service, handlers)]
             )
