@@ -108,6 +108,15 @@ def test_where_a_grammar_may_end_the_usual_rules_decide(rig, vocabulary):
     assert answer("") == (0, "stop", None)
 
 
+def test_a_rule_that_stops_at_the_ending_token_does_not_end_the_answer(rig):
+    lark = 'start: text "c"\ntext[stop=""]: /[ab]*/'
+    (answer,) = rig.run(
+        formed(grammar=lark, max_tokens=4, sampling={"logit_bias": ((EOS, 100.0),)})
+    )
+    assert EOS not in answer.tokens()
+    assert answer.text().endswith(b"c") or answer.ending() == ("length", None)
+
+
 def test_a_grammar_that_fails_in_mid_answer_takes_no_other_with_it(rig, vocabulary):
     one, two = (((vocabulary.pieces.index(digit), 100.0),) for digit in (b"1", b"2"))
     lark = 'start: "1" /[^\\s\\S]/ | "2" "3" "4" "5"'
@@ -130,7 +139,7 @@ def test_a_grammar_that_overflows_the_stack_is_refused(rig):
 
 def test_others_run_while_a_grammar_compiles_and_an_abort_ends_its_process(rig):
     before = children(rig.forker)
-    slow = rig.add(formed(grammar=NEVER_COMPILES))
+    slow = rig.add(formed(salt="slow", grammar=NEVER_COMPILES))
     rig.step()
     wait_until(lambda: children(rig.forker) - before)
     (process,) = children(rig.forker) - before
@@ -169,8 +178,22 @@ def test_another_process_takes_over_from_one_that_is_killed(rig):
     assert answer.exact() == rig.run(request)[0].exact()
 
 
+def test_a_new_grammar_takes_an_unused_process_or_replaces_a_dead_one(rig):
+    _, process = rig.run_noting_process(formed(salt="heir", regex=r"\d{9}"), tokens=2)
+    rig.drain()
+    before = children(rig.forker)
+    (answer,) = rig.run(formed(salt="heir", regex="second"))
+    assert answer.text() == b"second"
+    assert children(rig.forker) <= before
+
+    os.kill(process, signal.SIGKILL)
+    wait_until(lambda: not alive(process))
+    (answer,) = rig.run(formed(salt="heir", regex="third"))
+    assert answer.text() == b"third"
+
+
 def test_a_grammar_is_shared_only_within_a_tenant_and_a_salt_and_few_are_kept(rig):
-    request = formed(max_tokens=2, regex="shared [a-z]+")
+    request = formed(max_tokens=2, salt="shared", regex="shared [a-z]+")
 
     def new_processes(*requests):
         before = children(rig.forker)

@@ -12,9 +12,8 @@ from contextlib import suppress
 
 from msgspec.msgpack import Decoder, encode
 
-from saltern.engine.grammar.wire import LENGTH, Reply, Words, framed
+from saltern.engine.grammar.wire import READ_BYTES, Reply, Words, framed, take_frame
 
-_READ_BYTES = 2**16
 _REPLY = Decoder(Reply)
 
 
@@ -33,19 +32,22 @@ class Channel:
         self._unsent += framed(message)
 
     def flush(self) -> None:
-        if self._unsent:
-            with suppress(OSError):  # the socket is full, or `receive` will find it closed
-                del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        if not self._unsent:
+            return
+        try:
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except OSError:  # the socket is full, or `receive` will find it closed
+            return
 
     def watch(self, poller: select.poll) -> None:
         poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
 
     def receive(self) -> list[Reply]:
         """Return what has arrived, and set `lost` if that is the last."""
-        unread, size = self._unread, _READ_BYTES
+        unread, size = self._unread, READ_BYTES
         try:
-            while size == _READ_BYTES:
-                unread += (data := self._socket.recv(_READ_BYTES))
+            while size == READ_BYTES:
+                unread += (data := self._socket.recv(READ_BYTES))
                 size = len(data)
             self.lost = not size
         except BlockingIOError:
@@ -53,11 +55,8 @@ class Channel:
         except OSError:
             self.lost = True
         replies = []
-        while len(unread) >= LENGTH.size:
-            if len(unread) < (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
-                break
-            replies.append(_REPLY.decode(unread[LENGTH.size : end]))
-            del unread[:end]
+        while unread and (payload := take_frame(unread)) is not None:
+            replies.append(_REPLY.decode(payload))
         return replies
 
     def close(self) -> None:

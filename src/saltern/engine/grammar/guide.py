@@ -5,7 +5,6 @@ from __future__ import annotations
 import select
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from saltern.contracts.errors import EngineError, InvalidRequest
@@ -71,10 +70,10 @@ class Guide:
         return True
 
     def verdicts(self) -> list[Verdict]:
-        """Take in replies. Return the requests whose grammar has compiled, or has failed to."""
-        self._exchange()
+        """Return the requests whose grammar has compiled, or has failed to."""
         if not self._checking:
             return []
+        self._exchange()
         self._start_compiling()
         verdicts: list[Verdict] = []
         for entry in tuple(self._checking):
@@ -113,17 +112,25 @@ class Guide:
     def gather(self, sequences: list[Sequence]) -> None:
         """Give a step's masks a last moment to arrive."""
         cursors = [sequence.cursor for sequence in sequences if sequence.cursor is not None]
-        self._wait(lambda: all(cursor.answered for cursor in cursors), PATIENCE_S)
+        self._exchange()
+        if all(cursor.answered for cursor in cursors):
+            return
+        deadline_s = time.monotonic() + PATIENCE_S
+        while (left_s := deadline_s - time.monotonic()) > 0:
+            self.wait(left_s)
+            if all(cursor.answered for cursor in cursors):
+                return
         for cursor in cursors:
             cursor.wary |= cursor.next.reply is None
 
     def wait(self, timeout_s: float) -> None:
-        """Sleep until a process has something to say."""
+        """Sleep until a process has something to say, and take that in."""
         poller = select.poll()
         for program in self._busy:
             if program.channel is not None:
                 program.channel.watch(poller)
         poller.poll(1000 * timeout_s)
+        self._exchange()
 
     def release(self, sequence: Sequence) -> None:
         """Call it once the scheduler has let go of a sequence."""
@@ -160,9 +167,18 @@ class Guide:
             tenant, program = entry.key[0].tenant, entry.program
             if room and not program.busy and counts[tenant] < _MAX_COMPILING_PER_TENANT:
                 room, counts[tenant] = room - 1, counts[tenant] + 1
-                program.start()
+                program.start(self._inherit(entry.key[0]))
                 program.exchange()
                 self._busy.add(program)
+
+    def _inherit(self, namespace: Namespace) -> Channel | None:
+        """Take an unused grammar's process, since a fork costs more than most compiling does."""
+        for entry in self._entries.values():
+            if not entry.users and entry.key[0] == namespace and entry.program.replaceable:
+                channel = entry.program.bequeath()
+                self._drop(entry)
+                return channel
+        return None
 
     def _exchange(self) -> None:
         for program in tuple(self._busy):
@@ -170,13 +186,6 @@ class Guide:
                 program.exchange()
             if not program.busy:
                 self._busy.remove(program)
-
-    def _wait(self, done: Callable[[], bool], timeout_s: float) -> None:
-        deadline_s = time.monotonic() + timeout_s
-        self._exchange()
-        while not done() and (left_s := deadline_s - time.monotonic()) > 0:
-            self.wait(left_s)
-            self._exchange()
 
     def _leave(self, group: Group) -> None:
         entry = self._of.pop(group)

@@ -90,11 +90,11 @@ class Matchers:
         return Reply(masks)
 
     def _reply(self, matcher: LLMatcher) -> Reply:
-        bits = matcher.compute_bitmask()[: len(self._nothing)]
-        complete = matcher.is_accepting()
+        whole, size = matcher.compute_bitmask(), len(self._nothing)
+        if (bits := whole[:size]) != self._nothing:  # a matcher that has failed allows only the end
+            may_end = whole[size] != 0  # perhaps only a rule with stop="", and not the answer
+            return Reply([Mask(bits, may_end and matcher.is_accepting())])
         error = matcher.get_error()
-        if error.startswith("NoExtension") or not (error or complete or bits != self._nothing):
+        if error.startswith("NoExtension") or not (error or matcher.is_accepting()):
             return Reply([], "it allows no token at this point, and is not complete")
-        if error:
-            return Reply([], " ".join(_EXCERPT.sub("", error).split())[:300])
-        return Reply([] if bits == self._nothing else [Mask(bits, complete)])
+        return Reply([], " ".join(_EXCERPT.sub("", error).split())[:300] if error else None)

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 from saltern.contracts.unicode import well_formed
 from saltern.engine.grammar.channel import Channel
-from saltern.engine.grammar.wire import MAX_CPU_S, MAX_MEMORY_BYTES, Ask, Forget, Mask, Reply
+from saltern.engine.grammar.wire import (
+    MAX_CPU_S,
+    MAX_MEMORY_BYTES,
+    SLOW_S,
+    Ask,
+    Forget,
+    Mask,
+    Reply,
+)
 
 PATIENCE_S = 0.003
 """How long a step waits for masks once its forward pass is over."""
@@ -72,6 +80,8 @@ class Program:
         self._lark = lark
         self._fork = fork
         self._greeted = False
+        self._inherited = False  # whether its process has served another grammar
+        self._slow = False
         self._questions: deque[_Question] = deque()  # those that are unanswered, in order
         self._numbers = itertools.count()
 
@@ -79,15 +89,24 @@ class Program:
     def busy(self) -> bool:
         return bool(self._questions)
 
-    def start(self) -> None:
+    @property
+    def replaceable(self) -> bool:
+        """Whether its process is idle and as good as new, and compiling again would cost little."""
+        return self.channel is not None and not (self._slow or self._questions or self.cursors)
+
+    def start(self, inherited: Channel | None = None) -> None:
         self._questions.append(_Question())
-        self._greeted = False
+        self._greeted, self._inherited = False, inherited is not None
         try:
-            self.channel = self._fork()
+            self.channel = inherited or self._fork()
         except OSError:
             self._give_up(NOT_STARTED)
         else:
             self.channel.send(well_formed(self._lark))
+
+    def bequeath(self) -> Channel | None:
+        channel, self.channel = self.channel, None
+        return channel
 
     def stop(self) -> None:
         if self.channel is not None:
@@ -136,6 +155,7 @@ class Program:
     def _take(self, reply: Reply) -> None:
         question = self._questions.popleft()
         question.reply, self.peak_bytes = reply, reply.peak_bytes
+        self._slow |= reply.cpu_s > SLOW_S
         if (cursor := question.cursor) is None:
             self.opening = self.opening or reply
         elif question is cursor.next:
@@ -144,6 +164,10 @@ class Program:
 
     def _recover(self) -> None:
         """Blame the first unanswered question. It gets a second try, as the death may be chance."""
+        if self._inherited and not self._greeted:  # it had died while it was idle
+            self.stop()
+            self._restart()
+            return
         first = self._questions[0] if self._questions else None
         if first is not None and first.cursor is None:
             self._give_up(_TOO_HARD if self._greeted else NOT_STARTED)

@@ -1,7 +1,8 @@
 """What an engine and a grammar's process say to each other: msgpack, each after its length.
 
-The engine sends the grammar's text, then asks. The process greets it with an empty `Reply`, then
-gives one for the start of an answer, and then one for each `Ask`, in order.
+The engine sends a grammar's text, then asks. The process greets the text with an empty `Reply`,
+then gives one for the start of an answer, and then one for each `Ask`, in order. Another grammar's
+text takes the place of the first.
 """
 
 import struct
@@ -9,10 +10,13 @@ import struct
 from msgspec import Struct
 from msgspec.msgpack import encode
 
-LENGTH = struct.Struct("=I")
+_LENGTH = struct.Struct("=I")
+READ_BYTES = 2**16
 MAX_CPU_S = 10
 """For compiling a grammar, and for each ask."""
 MAX_MEMORY_BYTES = 2**30
+SLOW_S = 0.02
+"""A process whose replies take more CPU time than this may lower its priority for good."""
 
 
 class Words(Struct, array_like=True):
@@ -48,4 +52,15 @@ class Reply(Struct, array_like=True):
 
 def framed(message: object) -> bytes:
     payload = encode(message)
-    return LENGTH.pack(len(payload)) + payload
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def take_frame(unread: bytearray) -> bytearray | None:
+    """Remove the first message and return it, if all of it has come."""
+    if len(unread) < _LENGTH.size:
+        return None
+    if len(unread) < (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+        return None
+    payload = unread[_LENGTH.size : end]
+    del unread[:end]
+    return payload
