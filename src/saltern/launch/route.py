@@ -11,7 +11,12 @@ from saltern import __version__
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.launch.logs import log_to_stderr
-from saltern.launch.network import listen, raise_open_file_limit, url_of
+from saltern.launch.network import (
+    listen,
+    occupy_standard_descriptors,
+    raise_open_file_limit,
+    url_of,
+)
 
 if TYPE_CHECKING:
     from saltern.launch.routed import RoutedServer
@@ -25,6 +30,7 @@ def route(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server takes both
     if options.tenants is not None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file has yet to be read
+    occupy_standard_descriptors()
     log_to_stderr(options.log_format, options.log_level)
     raise_open_file_limit()
     sys.setswitchinterval(0.001)  # a thread that renders a template must not hold up /health

@@ -24,6 +24,7 @@ from saltern.launch.logs import log_to_stderr
 from saltern.launch.manifest import Manifest, read_facts
 from saltern.launch.network import (
     listen,
+    occupy_standard_descriptors,
     raise_open_file_limit,
     reserve_grpc_port,
     tls_context,
@@ -51,7 +52,7 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     if options.tenants is not None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file has yet to be read
-    _occupy_standard_descriptors()
+    occupy_standard_descriptors()
     log_to_stderr(options.log_format, options.log_level)
     raise_open_file_limit()
     as_text = options.log_format == "text"
@@ -131,13 +132,6 @@ def _follow_tenants(supervisor: Supervisor, options: ServerOptions) -> None:
 
     supervisor.call(lambda: publish_tenants(options, supervisor.directory))
     signal.signal(signal.SIGHUP, ask)
-
-
-def _occupy_standard_descriptors() -> None:
-    """If one were closed, the next socket would take its number and be written to."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
 
 
 def _announce(directory: Directory, url: str, grpc_port: int | None) -> None:
