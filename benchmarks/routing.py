@@ -22,8 +22,7 @@ from saltern.launch.timing import BenchError
 _SALTERN = (sys.executable, "-m", "saltern")
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK = 16
-_SYSTEM_PROMPTS, _SYSTEM_TOKENS, _ANSWER_TOKENS = 4, 96, 12
-_SALTS = (None, "one tenant's")
+_SYSTEM_TOKENS, _ANSWER_TOKENS = 96, 12
 _WARM_UP = 5
 
 
@@ -64,6 +63,8 @@ def main() -> None:
     for flag, default, about in (
         ("--conversations", 32, "in all"),
         ("--turns", 5, "of each conversation"),
+        ("--system-prompts", 4, "that the conversations share"),
+        ("--namespaces", 2, "one without a salt, and the rest with one"),
         ("--clients", 8, "requests at once"),
         ("--pairs", 100, "timings of each prompt"),
         ("--seed", 1, "of the conversations"),
@@ -93,7 +94,7 @@ def _compare_policies(engines: dict[str, Server], arguments: argparse.Namespace)
     for policy in ("cache-aware", "round-robin"):
         for engine in engines.values():
             engine.ask("/reset_prefix_cache", {})
-        conversations = _draw(arguments.conversations, arguments.turns, arguments.seed)
+        conversations = _draw(arguments)
         with _router(engines, arguments.model, policy) as router:
             before, started_s = list(map(_output_tokens, engines.values())), time.perf_counter()
             tally = _converse(router, conversations, arguments.clients, arguments.seed)
@@ -110,20 +111,21 @@ def _compare_policies(engines: dict[str, Server], arguments: argparse.Namespace)
     print("Both policies gave the same answers.\n")
 
 
-def _draw(conversations: int, turns: int, seed: int) -> list[Conversation]:
-    generator = random.Random(seed)
+def _draw(arguments: argparse.Namespace) -> list[Conversation]:
+    generator = random.Random(arguments.seed)
+    salts = [None, *map(str, range(1, arguments.namespaces))]
 
     def words(length: int) -> list[int]:
         return generator.choices(range(100, 30_000), k=length)
 
-    systems = [words(_SYSTEM_TOKENS) for _ in range(_SYSTEM_PROMPTS)]
+    systems = [words(_SYSTEM_TOKENS) for _ in range(arguments.system_prompts)]
     return [
         Conversation(
             list(generator.choice(systems)),
-            generator.choice(_SALTS),
-            [words(generator.randint(12, 60)) for _ in range(turns)],
+            generator.choice(salts),
+            [words(generator.randint(12, 60)) for _ in range(arguments.turns)],
         )
-        for _ in range(conversations)
+        for _ in range(arguments.conversations)
     ]
 
 
