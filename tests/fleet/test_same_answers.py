@@ -12,10 +12,12 @@ import grpc
 import pytest
 
 from saltern.contracts.openengine import schema
-from tests.engine.rig import make_prompt
+from saltern.transport.remote.client import RemoteEngine
+from tests.engine.rig import make_prompt, make_request
 from tests.fleet.nodes import NAME, free_port
 from tests.fleet.relay import Relay
 from tests.launch.commands import command_line, wait_for
+from tests.transport.hosting import collect, run
 
 PROMPT = list(make_prompt(203))
 BLOCKS = len(PROMPT) // 16
@@ -174,6 +176,22 @@ def test_aggregated_disaggregated_routed_and_grpc_answers_have_the_same_bits(sit
         assert counter(site.decode, "kv_pulled_blocks") >= before[0] + BLOCKS
         assert counter(site.decode, "prefix_cache_hits") >= before[1] + 16 * BLOCKS
     assert_nothing_is_held(site.plain, site.prefill, site.decode)
+
+
+def test_the_remote_client_gets_the_same_bits_from_the_standard_fields(site, monkeypatch):
+    def ask():
+        request = make_request(40, n=2, seed=3, salt=new_salt(), prompt_logprobs=2)
+        with closing(RemoteEngine(site.plain.grpc)) as client:
+            prompt_scores, choices = run(collect(client, request)).exact()
+        # There, text is a string, and so cannot hold a broken character.
+        return prompt_scores, [
+            (ids, text.decode(errors="replace"), *rest) for ids, text, *rest in choices
+        ]
+
+    extended = ask()
+    monkeypatch.setattr("saltern.contracts.openengine.extension.read_info", lambda server: None)
+
+    assert ask() == extended
 
 
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
