@@ -13,6 +13,8 @@ Rows = TypeVar("Rows")
 
 Activation = Literal["identity", "gelu", "gelu_tanh", "relu", "silu", "tanh"]
 
+Gating = Literal["silu", "gelu_tanh"]
+
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 """As sentence-transformers names them. `weightedmean` gives the nth token a weight of n."""
 
@@ -38,6 +40,7 @@ class Matrix:
 class Norm:
     weight: Tensor
     epsilon: float
+    offset: float = 0.0  # added to each weight, in float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,15 +65,17 @@ class Positions:
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """Rotates dimension `i` with `i + head_dim / 2`, by position times `frequencies[i]`."""
+    """Rotates dimension `i` with `i + len(frequencies)`, by position times `frequencies[i]`.
+
+    A head's later dimensions, if it has any, stay as they are.
+    """
 
     frequencies: tuple[float, ...]
+    scale: float = 1.0  # of each sine and cosine
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
-    """Attention with scores scaled by `head_dim ** -0.5`."""
-
     heads: int
     kv_heads: int
     head_dim: int
@@ -79,10 +84,39 @@ class Attention:
     window: int | None = None  # the keys that a query sees, its own included
     query_norm: Norm | None = None  # per head, before the rotation
     key_norm: Norm | None = None
+    scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
+    soft_cap: float | None = None  # applied to the scaled scores, as by `Ops.soft_cap`
+    sinks: Tensor | None = None  # per head, the score of one more key, whose value is zero
+
+
+@dataclass(frozen=True, slots=True)
+class Clamped:
+    """gpt-oss's gating: `g * sigmoid(alpha * g) * (u + 1)`, with g <= limit and |u| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Expert:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Experts:
+    """Each row takes the experts with the highest router logits. Ties go to the lowest index."""
+
+    router: Matrix  # never quantized
+    experts: tuple[Expert, ...]
+    chosen: int
+    renormalize: bool  # the weights are a softmax over the chosen logits, and not over all
+    gating: Gating | Clamped = "silu"
 
 
 class Ops(Protocol[Rows]):
-    def embed(self, table: Matrix) -> Rows:
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         """Look up the step's tokens."""
 
     def add_positions(self, x: Rows, positions: Positions) -> Rows: ...
@@ -90,7 +124,8 @@ class Ops(Protocol[Rows]):
     def add_types(self, x: Rows, table: Tensor) -> Rows:
         """Add the table's row for each token's type."""
 
-    def rms_norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def rms_norm(self, x: Rows, norm: Norm, add: Rows | None = None) -> Rows:
+        """Return `norm(x) + add`."""
 
     def layer_norm(self, x: Rows, norm: LayerNorm) -> Rows: ...
 
@@ -99,13 +134,23 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """Return `activation(x @ matrix.T + bias) + add`."""
 
-    def swiglu(self, x: Rows, gate: Matrix, up: Matrix) -> Rows:
-        """Return `silu(linear(x, gate)) * linear(x, up)`."""
+    def gated(self, x: Rows, gate: Matrix, up: Matrix, gating: Gating | Clamped = "silu") -> Rows:
+        """Return `gating(linear(x, gate)) * linear(x, up)`."""
+
+    def experts(self, x: Rows, experts: Experts, add: Rows) -> Rows:
+        """Return `add` plus the weighted `linear(gated(x), down)` of each row's experts.
+
+        Only chosen experts are read, each once for all its rows. A row's are added in a fixed order.
+        """
+
+    def soft_cap(self, x: Rows, cap: float) -> Rows:
+        """Return `cap * tanh(x / cap)`."""
 
     def attention(self, qkv: Rows, attention: Attention) -> Rows:
         """Store the keys and values of rows laid out as [q | k | v], then attend.
 
-        Each causal call that a model makes has a KV cache layer of its own.
+        Each causal call that a model makes has a KV cache layer of its own: in the window blocks
+        if it has a window, and otherwise in the ordinary blocks.
         """
 
     def wanted(self, x: Rows) -> Rows:

@@ -17,6 +17,8 @@ from saltern.contracts.request import Sampling, TokenScore
 BLOCK_MULTIPLE = 16
 """A KV block holds a multiple of this many tokens."""
 
+NO_BLOCK = -1
+
 NO_TOKEN = -1
 """Drawn from a row whose logits are not finite, or whose tokens are all banned."""
 
@@ -31,6 +33,9 @@ class Capacity:
     max_wanted: int  # rows of logits per step
     block_size: int
     blocks: int
+    # Layers with a sliding window have blocks of their own, which are freed as it moves on.
+    # They are numbered from `blocks` on, so `copy_block` and its like take either kind.
+    window_blocks: int = 0
 
 
 @dataclass(slots=True)
@@ -46,6 +51,8 @@ class Slice:
     start: int
     stop: int
     wanted: int  # the last this many rows get logits
+    # As `blocks`, for a model with windows. An entry that no row of the slice sees may be NO_BLOCK.
+    window_blocks: array[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,7 +131,9 @@ class Footprint:
     cpu_tier: str
     threads: int
     weight_bytes: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # in the layers that see every earlier token; there may be none
+    window_bytes_per_token: int = 0  # in the layers with a sliding window
+    window: int | None = None  # the widest of those windows
 
 
 class Backend(Protocol):

@@ -29,7 +29,7 @@ class FeedForward:
     down: Matrix
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        inner = ops.swiglu(ops.rms_norm(x, self.norm), self.gate, self.up)
+        inner = ops.gated(ops.rms_norm(x, self.norm), self.gate, self.up)
         return ops.linear(inner, self.down, add=x)
 
 

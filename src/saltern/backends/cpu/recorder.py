@@ -112,7 +112,7 @@ class Recorder:
         out = Buffer(matrix.outputs, x.wanted_only)
         return self._add(RecordedCall(op=Op.JOIN, out=out, source=first, add=last))
 
-    def swiglu(self, x: Buffer, gate: Matrix, up: Matrix) -> Buffer:
+    def gated(self, x: Buffer, gate: Matrix, up: Matrix) -> Buffer:
         assert (gate.outputs, gate.inputs) == (up.outputs, up.inputs)
         assert bool(gate.biases) == bool(up.biases)
         if len(self._formats(gate, up)) == 1:
