@@ -110,10 +110,13 @@ def test_an_engine_finds_a_restarted_router_and_leaves_when_it_stops(pair):
 
 
 def test_options_that_cannot_work_are_refused_at_the_start(tiny_model):
-    ended = saltern(
-        "serve", tiny_model, "--port", 0, "--proxy-url", f"http://127.0.0.1:{free_port()}"
-    )
-    assert ended.returncode == 1 and "--proxy-url needs --grpc-port" in ended.stderr
+    command = ("serve", tiny_model, "--port", 0, "--proxy-url", f"http://127.0.0.1:{free_port()}")
+    for flags, reason in (
+        ((), "--proxy-url needs --grpc-port"),
+        (("--grpc-port", 0, "--proxy-advertise", "host"), "--proxy-advertise: "),
+    ):
+        ended = saltern(*command, *flags)
+        assert ended.returncode == 1 and reason in ended.stderr
     for options, reason in (
         ({"proxy_url": "router:8000"}, "must be http://"),
         ({"proxy_url": "http://user:secret@router"}, "https://HOST:PORT$"),

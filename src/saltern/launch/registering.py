@@ -10,6 +10,7 @@ from saltern.contracts.handoff import Role
 from saltern.contracts.nodes import INSTANCE_HEADER, ROLE_NUMBERS
 from saltern.contracts.options import ProxyOptions, ServerOptions
 from saltern.transport import operator_http
+from saltern.transport.remote.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,11 @@ class Registration:
         """Without a `proxy_url` it does nothing. Raises InvalidOption."""
         if options.proxy_url is not None and server.grpc_port is None:
             raise InvalidOption("--proxy-url needs --grpc-port, by which a router calls engines.")
+        if options.proxy_advertise is not None:
+            try:
+                Target.parse(options.proxy_advertise, key=None, ca_file=None)
+            except InvalidOption as error:
+                raise InvalidOption(f"--proxy-advertise: {error}") from None
         self._options, self._server, self._bound_host = options, server, bound_host
         self._role = ROLE_NUMBERS[cast(Role, role)]
         self._key = options.proxy_key or server.admin_key

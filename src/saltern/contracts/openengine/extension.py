@@ -102,7 +102,8 @@ def read_request(message: Any, *, operator: bool, tenant: Tenant | None) -> Requ
     if not operator:
         del values["key"]
         _check_unprivileged(values, request.sampling)
-    return Request(**values | {"tenant": request.tenant or tenant})
+    values["tenant"] = request.tenant or tenant
+    return Request(**values)
 
 
 def write_reply(item: Delta | EventPage | SalternError) -> bytes:
@@ -124,7 +125,7 @@ def write_reply(item: Delta | EventPage | SalternError) -> bytes:
 def read_reply(data: bytes, kind: type[_T]) -> _T:
     """Return the Delta or the EventPage that `write_reply` was given, or raise its error."""
     try:
-        found = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data))
+        found: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data))
         (packed,) = (each.data for each in found if each.field_number == _FIELD)
         reply = _REPLY.decode(packed)
     except (DecodeError, ValueError, TypeError, RecursionError) as error:

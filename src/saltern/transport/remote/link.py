@@ -80,7 +80,7 @@ class Link:
 
     async def ask(self, name: str, message: schema.Message) -> schema.Message:
         method = schema.METHODS[name]
-        call = self._channel.unary_unary(method.path)(
+        call: Any = self._channel.unary_unary(method.path)(
             message.SerializeToString(), timeout=ANSWER_S, metadata=self._headers
         )
         self._silent_since_s[call] = None
@@ -95,9 +95,8 @@ class Link:
         self, name: str, request: bytes, headers: Headers = ()
     ) -> AsyncGenerator[bytes, None]:
         """The serialized answers. Closing cancels the call."""
-        call = self._channel.unary_stream(schema.METHODS[name].path)(
-            request, metadata=self._headers + headers
-        )
+        start: Any = self._channel.unary_stream(schema.METHODS[name].path)
+        call = start(request, metadata=self._headers + headers)
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
