@@ -187,6 +187,7 @@ class Cluster(ExitStack):
             **{f"DYN_{name}_HOST": "127.0.0.1" for name in HOSTS},
             **dict.fromkeys(("HOME", "TMPDIR"), str(folder)),  # the frontend caches model cards
             "DYN_FILE_KV": str(folder / "discovery"),
+            "DYN_RUNTIME_INHIBITED_DURATION_SECS": "15",  # outlasts a dead worker's lease
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
             "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": str(PACKAGES),
@@ -202,9 +203,9 @@ class Cluster(ExitStack):
         command = (sys.executable, "-m", "dynamo.frontend", *self._flags, "--router-mode", "kv")
         return self.start(Frontend, (*command, "--http-port", free_port(), *flags))
 
-    def worker(self, *flags, **variables) -> Worker:
-        command = (*SALTERN, "dynamo", self._model, *self._flags, "--served-model-name", NAME)
-        command += ("--threads", 1, *flags)
+    def worker(self, *flags, model: Path | None = None, **variables) -> Worker:
+        command = (*SALTERN, "dynamo", model or self._model, *self._flags)
+        command += ("--served-model-name", NAME, "--threads", 1, *flags)
         return self.start(Worker, command, DYN_SYSTEM_PORT="0", **variables)
 
     def start(self, kind, command, **variables):

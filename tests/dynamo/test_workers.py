@@ -1,6 +1,7 @@
 """Aggregated workers behind Dynamo's own frontend."""
 
 import json
+import shutil
 import signal
 from itertools import chain
 
@@ -195,6 +196,26 @@ def test_health_checks_run_a_token(workers):
     worker.wait_for(lambda: worker.http.get("/health").is_success)
 
 
+def test_a_guided_answer_follows_reasoning_within_its_budget(
+    cluster, frontend, tiny_model, tmp_path
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "thinker")
+    text = (folder / "tokenizer.json").read_text()
+    tokenizer = json.loads(text.replace("<filename>", "<think>").replace("<gh_stars>", "</think>"))
+    for token in tokenizer["added_tokens"]:
+        token["special"] = "think>" not in token["content"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    template = "{{ messages[0].content }}<|im_start|><think>{# </think> #}"
+    flags = ("--served-model-name", "thinker", "--namespace", "other", "--chat-template", template)
+    worker = cluster.worker(*flags, model=folder)
+    worker.wait_for(lambda: frontend.post("Hello", model="thinker").is_success)
+    fields = {"max_tokens": 99, "guided_choice": ["yes"], "nvext": {"max_thinking_tokens": 3}}
+    message = frontend.ask("Hello", model="thinker", **fields)["choices"][0]["message"]
+    assert message["reasoning_content"]
+    assert message["content"].strip() == "yes"
+    worker.kill()
+
+
 def caught_in_mid_stream(frontend, workers, tokens, **fields):
     """A stream that has begun, and its worker, whose engine is frozen before the end."""
     while True:
@@ -241,7 +262,7 @@ def test_killing_a_worker_loses_no_request(frontend, workers):
 
 def test_killing_an_idle_worker_loses_no_later_request(cluster, frontend):
     """Dynamo never moves a request with n above 1. It answers 503, and OpenAI's client retries."""
-    late = {1: cluster.worker(), 2: cluster.worker()}
+    late = {2: cluster.worker(), 1: cluster.worker()}
     frontend.wait_until_it_uses(*late.values())
     for n, worker in late.items():
         text = f"{n} " + "salt and sea " * 70

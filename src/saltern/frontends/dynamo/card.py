@@ -7,9 +7,11 @@ from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, re
 from dynamo.runtime import Endpoint
 
 from saltern.frontends.served import ServedModel
-from saltern.text.parsers import harmony, hermes, llama
 from saltern.text.parsers.markup import find_markup
-from saltern.text.parsers.think import MISTRAL_TAGS, THINK_TAGS
+
+# Dynamo's names for our parsers.
+_CALLS = {"hermes": "hermes", "llama3": "llama3_json", "mistral": "mistral", "harmony": "harmony"}
+_THINKING = {"think": "qwen3", "mistral": "mistral", "harmony": "gpt_oss"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,7 +30,7 @@ async def register(model: ServedModel, card: Card, endpoint: Endpoint) -> None:
     config.max_num_seqs = model.info.max_num_seqs
     config.max_num_batched_tokens = model.info.max_num_batched_tokens
     config.enable_local_indexer = config.kv_event_publishing_enabled = card.prefix_caching
-    config.tool_call_parser, config.reasoning_parser = parser_names(model, card)
+    config.tool_call_parser, config.reasoning_parser = _parser_names(model, card)
     routes = ModelType.Completions
     if model.chat_template is not None:
         routes |= ModelType.Chat
@@ -51,22 +53,16 @@ async def register(model: ServedModel, card: Card, endpoint: Endpoint) -> None:
     )
 
 
-def parser_names(model: ServedModel, card: Card) -> tuple[str | None, str | None]:
-    """Dynamo's names for the formats of the model's tool calls and of its reasoning."""
+def _parser_names(model: ServedModel, card: Card) -> tuple[str | None, str | None]:
+    """Of the model's tool calls and of its reasoning, which Dynamo's frontend parses."""
     if model.chat_template is None:
         return None, None
     source = model.chat_template.source
-    markup = find_markup(
+    calls, thinking = find_markup(
         source,
         model.tokenizer.vocabulary,
         shows_tools="tools" in source,
         tool_call_parser=card.tool_call_parser,
         reasoning_parser=card.reasoning_parser,
-    )
-    calls = ((harmony.HARMONY, "harmony"), (hermes.HERMES, "hermes"), (llama.LLAMA, "llama3_json"))
-    thoughts = ((harmony.CHANNELS, "gpt_oss"), (THINK_TAGS, "qwen3"), (MISTRAL_TAGS, "mistral"))
-    call_name = next((name for each, name in calls if each is markup.calls), "mistral")
-    return (
-        call_name if markup.native or card.tool_call_parser else None,
-        next((name for each, name in thoughts if each is markup.thinking), None),
-    )
+    ).names
+    return _CALLS.get(calls), _THINKING.get(thinking)
