@@ -140,7 +140,7 @@ class Ops(Protocol[Rows]):
     def experts(self, x: Rows, experts: Experts, add: Rows) -> Rows:
         """Return `add` plus the weighted `linear(gated(x), down)` of each row's experts.
 
-        Only chosen experts are read, each once for all its rows. A row's are added in a fixed order.
+        Only chosen experts are read, each once for all its rows. A row sums them in a fixed order.
         """
 
     def soft_cap(self, x: Rows, cap: float) -> Rows:
