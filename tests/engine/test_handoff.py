@@ -131,6 +131,20 @@ def test_blocks_that_are_cached_are_not_pulled(prefill, decode, alone):
     assert counts(decode).pulled_blocks == 4 + 2
 
 
+def test_neither_engine_reads_its_cache_for_a_bypass(make_prefill, decode, alone, tmp_path):
+    prefill, request = make_prefill(kv_disk=tmp_path), make_request(70, n=2, seed=1)
+    decode.run(prefilled(prefill, request))
+    for where in ("memory", "disk"):
+        wait_until_free(prefill)
+        if where == "disk":
+            prefill.settle()
+            prefill.engine.vacate()
+        rows, pulled = prefill.runner.rows, counts(decode).pulled_blocks
+        (answer,) = decode.run(prefilled(prefill, replace(request, bypass_prefix_cache=True)))
+        assert answer.exact() == alone(request).exact()
+        assert (prefill.runner.rows - rows, counts(decode).pulled_blocks - pulled) == (70, 5)
+
+
 def test_scored_prompts_grammars_and_resumed_answers_keep_their_bits(prefill, decode, alone):
     plain = make_request(40, n=2, seed=3)
     guided = make_request(41, ignore_eos=False, grammar=Grammar("start: /[a-f]{9}/"))

@@ -92,7 +92,7 @@ def test_no_capability_goes_untried(model):
         "supports_priority": True,
         "supports_stop_in_output": True,
         "supports_cache_salt": True,
-        "supports_prefix_cache_bypass": False,
+        "supports_prefix_cache_bypass": True,
         "supports_lora": False,
         "supports_multimodal": False,
     }
@@ -161,7 +161,9 @@ def test_a_guide_works_if_it_is_advertised(client, model, mode):
     result = client.generate(**request)
     assert re.fullmatch(pattern, result.text(), re.DOTALL)
     if mode != Mode.JSON_OBJECT:
-        assert result.finished().stop_match.eos_token_id == 2
+        # The protocol gives every STOP a match. The message tells this from a token that was drawn.
+        assert result.finished().stop_match.eos_token_id == 2 != result.ids()[-1]
+        assert result.finished().message == "The guide is complete."
 
 
 def test_the_models_own_end_is_named(client):
@@ -193,6 +195,15 @@ def test_a_salt_has_a_cache_of_its_own(client):
         return client.generate(**GREEDY, kv={"cache_salt": salt}).last.usage.cached_prompt_tokens
 
     assert [cached(salt) for salt in ("one", "one", "two")] == [0, 16, 0]
+
+
+def test_a_bypass_reads_nothing_from_the_cache_and_still_fills_it(client):
+    def ask(bypass):
+        return client.generate(**GREEDY, kv={"cache_salt": "by", "bypass_prefix_cache": bypass})
+
+    results = [ask(bypass) for bypass in (True, False, True)]
+    assert [each.last.usage.cached_prompt_tokens for each in results] == [0, 16, 0]
+    assert results[0].ids() == results[1].ids() == results[2].ids()
 
 
 def test_the_advertised_limits_are_reached_and_not_passed(client, model):
@@ -252,7 +263,6 @@ REFUSALS = [
         "contradicts",
     ),
     ({"kv": {"cache_salt": ""}}, BAD, "cache_salt"),
-    ({"kv": {"bypass_prefix_cache": True}}, Code.UNIMPLEMENTED, "bypass_prefix_cache"),
     ({"kv": {"session": {"session_id": "x"}}}, Code.FAILED_PRECONDITION, "role"),
     ({"guided": {"regex": "("}}, BAD, "guided.regex"),
     ({"guided": {"json_schema": "{"}}, BAD, "guided.json_schema"),

@@ -84,6 +84,7 @@ class Request:
     sampling: Sampling
     n: int = 1
     cache_salt: str | None = field(default=None, repr=False)  # a secret: keep it out of logs
+    bypass_prefix_cache: bool = False  # compute the whole prompt; its blocks are still stored
     tenant: Tenant | None = None
     priority: int = 0  # lower starts first, within its tenant
     admitted: bool = False  # part of a call that was accepted already, so never Overloaded

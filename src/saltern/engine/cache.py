@@ -214,7 +214,7 @@ class KvCache:
         """Find the blocks that a sequence could read, from the first that is not in memory."""
         entries = []
         if self.pool.disk is not None and sequence.group.session is None:
-            for index in range(start, sequence.first_wanted // self.block_size):
+            for index in range(start, sequence.reusable // self.block_size):
                 if (entry := self.pool.index.find(sequence.hash(index, self.block_size))) is None:
                     break
                 entries.append(entry)
@@ -222,7 +222,7 @@ class KvCache:
 
     def _known_prefix(self, sequence: Sequence) -> list[int]:
         """Find the blocks that a sequence need not compute: in the cache, or else a sibling's."""
-        most = sequence.first_wanted // self.block_size
+        most = sequence.reusable // self.block_size
         if self._prefix_caching:
             hits = []
             for index in range(most):

@@ -109,11 +109,17 @@ class Sequence:
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose logits are still needed. The cache may supply those before."""
+        """The first position whose logits are still needed."""
         group = self.group
         if not group.forked and group.request.sampling.prompt_logprobs is not None:
             return len(group.prompt_scores)
         return len(self.tokens) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens may come from the prefix cache, in memory or on disk."""
+        group = self.group
+        return 0 if group.request.bypass_prefix_cache and not group.forked else self.first_wanted
 
     def hash(self, index: int, block_size: int) -> bytes:
         """Return the hash of a full block, which covers the namespace and all tokens before."""

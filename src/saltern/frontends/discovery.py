@@ -63,7 +63,7 @@ def model_facts(model: ServedModel, model_id: str) -> Facts:
             "supports_priority": True,
             "supports_stop_in_output": True,
             "supports_cache_salt": True,
-            "supports_prefix_cache_bypass": False,
+            "supports_prefix_cache_bypass": True,
         },
         "supports_lora": False,
         "supports_multimodal": False,

@@ -81,9 +81,10 @@ def read_order(
     if start > (length := len(job.request.prompt)):
         text = f"{param} must be at most the prompt's {length} tokens, got {start}"
         raise InvalidRequest(text, param=param)
+    request = replace(job.request, bypass_prefix_cache=message.kv.bypass_prefix_cache)
     if model.info.role == "prefill":
-        job = replace(job, request=job.request.for_prefill())
-    return Order(job, start)
+        request = request.for_prefill()
+    return Order(replace(job, request=request), start)
 
 
 def _number(headers: dict[str, str], name: str, low: int, high: int) -> int:
@@ -99,8 +100,6 @@ def _check_supported(message: schema.Message) -> None:
         raise lora_is_off()
     if message.media:
         raise Unsupported("media")
-    if message.kv.bypass_prefix_cache:
-        raise Unsupported("kv.bypass_prefix_cache", "; a new kv.cache_salt finds nothing cached")
     if message.guided.backend not in ("", "llguidance"):
         raise Unsupported("guided.backend", ", unless it is llguidance")
 
