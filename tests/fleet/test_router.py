@@ -28,6 +28,7 @@ from tests.fleet.relay import Relay
 from tests.launch.commands import wait_for
 from tests.tiny import make_tiny
 from tests.transport.hosting import collect, collect_all, run
+from tests.transport.test_other_servers import END, TOKEN, Mock, status
 
 MANUAL = (Path(__file__).parents[2] / "docs/fleets.md").read_text()
 KEY = "operators-only"
@@ -416,6 +417,24 @@ def test_bad_options_and_unfit_engines_are_named(site, start, tiny_model, tmp_pa
     with client_of(swapped) as served, client_of(locked_out) as refused:
         assert complete(served, "a")["model"] == NAME
         assert refused.get("/health").status_code == 503
+
+
+def test_another_kind_of_server_is_routed_to_but_continues_no_stream(start, tiny_model):
+    mock = Mock()
+    try:
+        router = start(mock.address, model=tiny_model)
+        with client_of(router) as http:
+            mock.scripts["Generate"] = [TOKEN, END]
+            assert complete(http, "a")["choices"][0]["text"] == "é"
+            assert http.get("/health_generate").status_code == 200
+            mock.scripts["Generate"] = [TOKEN, status("UNAVAILABLE")]
+            assert "only saltern" in http.post("/v1/completions", json={"prompt": "a"}).text
+    finally:
+        mock.server.stop(0).wait()
+
+
+def test_the_manual_lists_every_option():
+    assert [each.flag for each in RouteOptions.describe() if f"`{each.flag}" not in MANUAL] == []
 
 
 def test_only_an_equal_fingerprint_continues_a_stream(site, start, relay_to, tmp_path):

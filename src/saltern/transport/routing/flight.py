@@ -138,6 +138,8 @@ class Flight:
         self, node: Node, booking: Booking, request: Request
     ) -> AsyncGenerator[Delta, None]:
         unfinished, checked = request.open_choices, False
+        if request.probe and not (node.description and node.description.exact):
+            request = replace(request, probe=False, priority=0)  # it may be able to take neither
         try:
             async with aclosing(node.engine.generate(request)) as deltas:
                 async for delta in deltas:
