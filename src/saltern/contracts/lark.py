@@ -25,7 +25,7 @@ def json_fragment(
     schema: Mapping[str, Any] | bool, *, param: str, whitespace: str | None = BOUNDED_WHITESPACE
 ) -> str:
     """One JSON value that fits `schema`. `whitespace` is a regex, or None for none at all."""
-    root = {"allOf": [schema]} if isinstance(schema, bool) else dict(schema)
+    root: dict[str, Any] = {"allOf": [schema]} if isinstance(schema, bool) else dict(schema)
     options = root.get("x-guidance", {})
     if not isinstance(options, Mapping):
         raise InvalidRequest(f"{param}: x-guidance must be an object", param=param)

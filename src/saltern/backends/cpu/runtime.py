@@ -46,8 +46,9 @@ class Runtime:
         """Copy some rows of the last step's result."""
         self.check_open()
         stride = abi.padded(self.width)
-        floats = ctypes.c_float * (count * stride)
-        rows = np.frombuffer(floats.from_address(self._outputs_address + 4 * first * stride), "f4")
+        address = self._outputs_address + 4 * first * stride
+        floats = (ctypes.c_float * (count * stride)).from_address(address)
+        rows = np.frombuffer(memoryview(floats), np.float32)
         return rows.reshape(count, stride)[:, : self.width].copy()
 
     def release(self, *, thorough: bool) -> None:
