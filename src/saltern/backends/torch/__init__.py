@@ -1,0 +1,1 @@
+"""The PyTorch backend. Importing this package imports nothing, so it is safe without the extra."""
