@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from saltern.contracts.errors import ModelError
 from saltern.formats.json_file import cut_short, damaged, open_model_file, parse_object
-from saltern.formats.tensor import ITEM_BYTES, Tensor
+from saltern.formats.tensor import STORED_BYTES, Tensor
 
 MAX_HEADER_BYTES = 16 * 2**20  # room for about 100,000 tensors
 _LENGTH_BYTES = 8
@@ -47,7 +47,7 @@ def _read_entry(path: Path, name: str, entry: Any, data_start: int) -> tuple[Ten
     span_bytes = span[1] - span[0]
     # A tensor of another dtype is never read, so only its place in the file matters.
     if span_bytes < 0 or (
-        dtype in ITEM_BYTES and span_bytes != math.prod(shape) * ITEM_BYTES[dtype]
+        dtype in STORED_BYTES and span_bytes != math.prod(shape) * STORED_BYTES[dtype]
     ):
         raise damaged(path, f"tensor {name!r} has shape {shape} but {span_bytes:,} bytes")
     tensor = Tensor(
