@@ -9,8 +9,8 @@ import pytest
 
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http import ServerContext
+from saltern.frontends.http.allowance import MAX_HELD_BYTES
 from saltern.frontends.http.gate import Gate
-from saltern.frontends.http.intake import MAX_HELD_BYTES
 from saltern.frontends.http.protocol import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
 from tests.http.serving import COMPLETIONS, refusal, run_app, serve, strict_json, wait_until
 

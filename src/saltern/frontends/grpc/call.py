@@ -16,6 +16,7 @@ from grpc import StatusCode
 from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
 from saltern.contracts.openengine import schema
 from saltern.frontends.grpc.errors import Refusal, sendable, status_of
+from saltern.frontends.grpc.uploads import Uploads
 from saltern.frontends.http.access import is_loopback
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.request_log import Fields, log_fault, log_line
@@ -36,7 +37,8 @@ class Call:
     So a key is checked before any of a request is read, and a slow request has a deadline.
     """
 
-    def __init__(self, path: str, rpc: Any, timeout_s: float) -> None:
+    def __init__(self, path: str, rpc: Any, timeout_s: float, uploads: Uploads) -> None:
+        self.uploads = uploads
         self._path = path
         self._rpc = rpc
         self._timeout_s = timeout_s
@@ -75,7 +77,7 @@ class Call:
 
     async def receive(self) -> bytes | None:
         """The next message, or None after the last."""
-        async with self._patience("sent no whole request"):
+        async with self._patience("sent no whole request"), self.uploads.arriving(self.tenant_name):
             data = await self._rpc.read()
         return None if data is grpc.aio.EOF else bytes(data)
 

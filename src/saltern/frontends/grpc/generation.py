@@ -13,7 +13,6 @@ import grpc
 from saltern.contracts.errors import (
     EngineError,
     InvalidRequest,
-    Overloaded,
     SalternError,
     SessionInUse,
 )
@@ -32,13 +31,10 @@ from saltern.frontends.grpc.request import (
     read_priority,
 )
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.intake import MAX_HELD_BYTES
 from saltern.frontends.http.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.served import Job
 
 MAX_ID_CHARACTERS = 256
-
-_FREE_BYTES = 1024 * 1024  # smaller messages are not counted, so large ones cannot lock them out
 
 
 @dataclass(slots=True)
@@ -57,7 +53,6 @@ class Generation:
         self._model = context.model
         self._aborts = aborts
         self._workers = Workers()
-        self._held_bytes = 0
 
     async def generate(self, call: Call) -> None:
         state = _State(call)
@@ -98,16 +93,10 @@ class Generation:
                 await self._stream(order, state, lanes)
 
     async def _read(self, state: _State, lanes: Lanes) -> Order:
-        data = await state.call.request()
-        size_bytes = len(data) if len(data) > _FREE_BYTES else 0
-        if self._held_bytes + size_bytes > MAX_HELD_BYTES:
-            limit = f"{MAX_HELD_BYTES >> 20} MiB"
-            raise Overloaded(f"large requests already fill their {limit} of memory; try again soon")
-        self._held_bytes += size_bytes
-        try:
+        call = state.call
+        data = await call.request()
+        with call.uploads.holding(call.tenant_name, len(data)):
             return await lanes.run(len(data), partial(self._prepare, data, state))
-        finally:
-            self._held_bytes -= size_bytes
 
     def _prepare(self, data: bytes, state: _State) -> Order:
         call, model = state.call, self._model

@@ -19,6 +19,7 @@ from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.control import Control
 from saltern.frontends.grpc.generation import Generation
 from saltern.frontends.grpc.health import LOADING, HealthChecks
+from saltern.frontends.grpc.uploads import Uploads
 from saltern.frontends.http.access import DRAINING
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.protocol import MAX_HEAD_BYTES
@@ -38,6 +39,7 @@ class GrpcServer:
         self._timeout_s = client_timeout_s
         self._context: ServerContext | None = None
         self._stopped = False
+        self._control_uploads = Uploads()
         self._health = HealthChecks(self._stopping)
         self._methods: dict[str, Method] = {
             _PATHS["Health"]: self._health.health,
@@ -120,9 +122,12 @@ class GrpcServer:
 
     def _handler(self, path: str) -> Any:
         level = logging.INFO if path in _LOGGED else logging.DEBUG
+        # Health needs no key, so what its callers send must not take the room of prompts.
+        uploads = Uploads() if path == _PATHS["Generate"] else self._control_uploads
 
         async def handle(_: object, rpc: object) -> None:
-            await Call(path, rpc, self._timeout_s).run(self._methods.get(path, _say_loading), level)
+            call = Call(path, rpc, self._timeout_s, uploads)
+            await call.run(self._methods.get(path, _say_loading), level)
 
         return handle
 

@@ -1,7 +1,6 @@
 """Receives request bodies, within limits on size, on time, and on the memory of all together."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -10,6 +9,7 @@ from fastapi import Request
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http.access import caller_of, has_foreign_origin
+from saltern.frontends.http.allowance import FREE_BYTES, FULL, Allowance
 from saltern.frontends.http.body import BodyT, parse_body
 from saltern.frontends.http.connection import ClientLeft
 from saltern.frontends.http.errors import HttpError
@@ -18,12 +18,6 @@ from saltern.frontends.http.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.http.router import when_answered
 
 MIN_BYTES_PER_S = 8 * 1024
-MAX_HELD_BYTES = 256 * 1024 * 1024  # by all open requests; any one body within the limits fits
-
-_FREE_BYTES = 64 * 1024  # smaller bodies are not counted, so large ones cannot lock them out
-# Nor can one tenant lock out the rest: one that holds little may also draw on a reserve.
-_LITTLE_BYTES = 8 * 1024 * 1024
-_RESERVE_BYTES = 64 * 1024 * 1024
 
 
 class Intake:
@@ -32,8 +26,7 @@ class Intake:
     def __init__(self, client_timeout_s: float) -> None:
         self._workers = Workers()
         self._timeout_s = client_timeout_s
-        self._held_bytes = 0
-        self._held_by: Counter[str | None] = Counter()
+        self._allowance = Allowance()
 
     def lanes_of(self, request: Request) -> Lanes:
         return Lanes(self._workers, _tenant_name(request))
@@ -77,15 +70,16 @@ class Intake:
         tenant = _tenant_name(request)
 
         def release() -> None:
-            self._count(tenant, -held_bytes)
+            self._allowance.give_back(tenant, held_bytes)
 
         when_answered(request, release)  # not sooner: the parsed body lives as long
         async with aclosing(self.stream(request, MAX_BODY_BYTES)) as chunks:
             async for chunk in chunks:
                 outline.feed(chunk)
                 size_bytes = len(data) + len(chunk) + outline.values * VALUE_BYTES
-                if size_bytes > _FREE_BYTES:
-                    self._hold(tenant, size_bytes - held_bytes)
+                if size_bytes > FREE_BYTES:
+                    if not self._allowance.take(tenant, size_bytes - held_bytes):
+                        raise HttpError(429, FULL, headers={"Retry-After": "1"})
                     held_bytes = size_bytes
                 data += chunk
         return data, size_bytes
@@ -104,20 +98,6 @@ class Intake:
         if message["type"] != "http.request":
             raise ClientLeft
         return message.get("body", b""), message.get("more_body", False), clock() - started
-
-    def _hold(self, tenant: str | None, size_bytes: int) -> None:
-        reserve_bytes = _RESERVE_BYTES if self._held_by[tenant] + size_bytes <= _LITTLE_BYTES else 0
-        if self._held_bytes + size_bytes > MAX_HELD_BYTES + reserve_bytes:
-            limit = f"{MAX_HELD_BYTES >> 20} MiB"
-            message = f"large request bodies already fill their {limit} of memory; try again soon"
-            raise HttpError(429, message, headers={"Retry-After": "1"})
-        self._count(tenant, size_bytes)
-
-    def _count(self, tenant: str | None, size_bytes: int) -> None:
-        self._held_bytes += size_bytes
-        self._held_by[tenant] += size_bytes
-        if not self._held_by[tenant]:
-            del self._held_by[tenant]
 
 
 def _tenant_name(request: Request) -> str | None:
