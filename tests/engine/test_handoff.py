@@ -36,7 +36,9 @@ KEY = "our-fleet"
 
 @pytest.fixture
 def make_prefill(make_rig):
-    return lambda **options: make_rig(**{"role": "prefill", "fleet_key": KEY} | options)
+    """Its sessions outlast a test's patience, or one that leaked would just expire."""
+    usual = {"role": "prefill", "fleet_key": KEY, "kv_session_timeout": 600}
+    return lambda **options: make_rig(**usual | options)
 
 
 @pytest.fixture

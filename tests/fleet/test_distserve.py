@@ -25,7 +25,8 @@ BODY = BODIES[COMPLETIONS]
 
 @pytest.fixture(scope="module")
 def pair(fleet):
-    nodes = [fleet.serve("--role", role, "--admin-key", "secret") for role in ("prefill", "decode")]
+    flags = ("--admin-key", "secret", "--kv-session-timeout", 600)  # so that a leak shows
+    nodes = [fleet.serve("--role", role, *flags) for role in ("prefill", "decode")]
     prefill, decode = (node.ready() for node in nodes)
     connect(prefill, decode)
     connect(decode, prefill)

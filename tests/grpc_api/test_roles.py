@@ -16,7 +16,8 @@ REQUEST = {
 
 @pytest.fixture(scope="module")
 def nodes(fleet):
-    started = [fleet.serve("--role", role) for role in ("prefill", "decode")]
+    lasting = ("--kv-session-timeout", 600)  # or a leak would expire while a test waits
+    started = [fleet.serve("--role", role, *lasting) for role in ("prefill", "decode")]
     return [node.ready() for node in started]
 
 

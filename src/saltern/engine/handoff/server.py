@@ -62,9 +62,7 @@ class BlockServer:
                             self._sessions.end(each)
                     case Claim() as claim:
                         self._answer(channel, claim)
-        except (
-            OSError
-        ) as error:  # a decode engine logs its own failures
+        except OSError as error:  # a decode engine logs its own failures
             logger.debug("A connection for KV blocks ended early: %s.", error)
         finally:
             self._room.release()
