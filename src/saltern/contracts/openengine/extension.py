@@ -36,7 +36,7 @@ _TAG = b"\xc2\x3e"  # that field, with a length
 _UNENCODABLE = (OverflowError, TypeError, UnicodeEncodeError)
 # A field of Request that is not named here is for operators, so a new one starts out closed.
 _FOR_ANYONE = {"id", "prompt", "sampling", "n", "cache_salt", "priority", "fingerprint"}
-_FOR_ANYONE |= {"hold_kv", "kv_session"}
+_FOR_ANYONE |= {"bypass_prefix_cache", "hold_kv", "kv_session"}
 _BLANK = Request(id="", prompt=(), sampling=Sampling(max_tokens=0))
 
 
