@@ -22,6 +22,7 @@ class Uploads:
     async def arriving(self, tenant: str | None) -> AsyncIterator[None]:
         """gRPC tells a size only once a message is whole, so a slow one counts as the largest."""
         loop, held_bytes = asyncio.get_running_loop(), 0
+        timer: asyncio.TimerHandle
 
         def look(left: int) -> None:
             nonlocal timer, held_bytes
