@@ -83,7 +83,8 @@ static struct call *append(int op, const struct call *from, int width) {
   *call = (struct call){.op = op,
                         .out_width = width,
                         .out = zeros(TOKENS * (width + 32) * sizeof(float)),
-                        .epsilon = 1e-5f};
+                        .epsilon = 1e-5f,
+                        .scale = 1};
   if (from) call->in = from->out, call->in_width = from->out_width;
   return call;
 }
@@ -91,7 +92,7 @@ static struct call *append(int op, const struct call *from, int width) {
 static struct call *product(int op, const struct call *from, int width, int format) {
   struct call *call = append(op, from, width);
   call->format = format;
-  call->matrix = matrix(format, op == OP_SWIGLU ? 2 * width : width, from->out_width);
+  call->matrix = matrix(format, op == OP_GLU ? 2 * width : width, from->out_width);
   call->vector = floats(2 * width + 32, 0.1f);
   return call;
 }
@@ -107,11 +108,11 @@ static void record_model(int format) {
   struct call *x = append(OP_RMS_NORM, embedded, HIDDEN);
   x->vector = floats(HIDDEN, 2);
   x = append(OP_ATTENTION, product(OP_LINEAR, x, QKV, format), MIXED);
-  x->add = angles->out, x->window = 280, x->key_norm = floats(64, 2);
+  x->add = angles->out, x->add_width = HEAD_DIM, x->window = 280, x->key_norm = floats(64, 2);
   x = product(OP_LINEAR, x, HIDDEN,
               format <= FORMAT_INT4 ? format : FORMAT_FIXED16);  // a ragged width
   x->add = embedded->out;
-  product(OP_LINEAR, product(OP_SWIGLU, x, INNER, format), VOCAB, format);
+  product(OP_LINEAR, product(OP_GLU, x, INNER, format), VOCAB, format);
 }
 
 // A matrix times its own kind of rows, and nothing else.
@@ -146,8 +147,8 @@ static void run_encoder(int first_length) {
                                             zeros(saltern_workspace_bytes(&shape)));
   int32_t tokens[TOKENS], types[TOKENS];
   for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB, types[i] = next() % 2;
-  const struct slice slices[] = {{tokens, NULL, types, TOKENS, 0, 0, first_length, 1, 0},
-                                 {tokens + 9, NULL, NULL, 9, 0, 0, 9, 1, 0}};
+  const struct slice slices[] = {{tokens, NULL, types, NULL, TOKENS, 0, 0, first_length, 1, 0},
+                                 {tokens + 9, NULL, NULL, NULL, 9, 0, 0, 9, 1, 0}};
   if (saltern_forward(runtime, slices, 2)) exit(1);
   for (int row = 0; row < 2; row++) {
     const float *result = calls[call_count - 1].out + row * ((MIXED + 31) / 32 * 32);
@@ -168,9 +169,10 @@ static void run_calls(int length) {
   for (int start = 0, rows = 1; start < length; start += rows, rows += rows < 8 ? 1 : 20) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
-    if (saltern_forward(
-            runtime,
-            &(struct slice){tokens, blocks, NULL, TOKENS, BLOCKS, start, start + rows, rows, 0}, 1))
+    if (saltern_forward(runtime,
+                        &(struct slice){tokens, blocks, NULL, NULL, TOKENS, BLOCKS, start,
+                                        start + rows, rows, 0},
+                        1))
       exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
   }

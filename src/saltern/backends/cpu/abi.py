@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 6  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 7  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -41,7 +41,7 @@ class Op(enum.IntEnum):
     EMBED = 0
     RMS_NORM = 1
     LINEAR = 2
-    SWIGLU = 3
+    GLU = 3
     ANGLES = 4
     ATTENTION = 5
     WANTED = 6
@@ -52,10 +52,12 @@ class Op(enum.IntEnum):
     LAYER_NORM = 11
     POOL = 12
     FULL_ATTENTION = 13
+    SOFT_CAP = 14
 
 
-# In the order of `enum activation` and `enum pooling`.
+# In the order of `enum activation`, `enum gating` and `enum pooling`.
 ACTIVATIONS = ("identity", "gelu", "gelu_tanh", "relu", "silu", "tanh")
+GATINGS = ("silu", "gelu_tanh", "clamped")
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 
@@ -66,8 +68,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "out source add matrix vector query_norm key_norm"),
-        *_fields(c_int32, "op format in_width out_width wanted_only layer window variant"),
-        ("epsilon", c_float),
+        *_fields(c_int32, "op format in_width out_width add_width"),
+        *_fields(c_int32, "wanted_only layer window variant"),
+        *_fields(c_float, "epsilon scale limit"),
     )
 
 
@@ -76,6 +79,7 @@ class Shape(ctypes.Structure):
         *_fields(c_int32, "threads vocab_size max_inputs layers heads kv_heads head_dim"),
         *_fields(c_int32, "max_slices max_rows max_wanted block_size blocks"),
         *_fields(c_int32, "bidirectional token_types learned_positions first_position"),
+        *_fields(c_int32, "window_layers window_blocks window"),
     )
 
 
@@ -84,7 +88,7 @@ class Blocks(ctypes.Structure):
 
 
 # These three are built on every step, and `struct` builds them faster than ctypes does.
-SLICE = struct.Struct("3P6i")
+SLICE = struct.Struct("4P6i")
 DRAW = struct.Struct("Q4P6i6f")
 SCORE = struct.Struct("5if")
 

@@ -35,12 +35,15 @@ class _Recorded:
         model(recorder)
         self._plan = Plan(recorder, self._kernels)
         shape = self._plan.shape(self._threads)
+        layer_bytes: int = self._kernels.saltern_kv_bytes_per_token(ctypes.byref(shape))
         self.footprint = Footprint(
             backend="native",
             cpu_tier=tier,
             threads=self._threads,
             weight_bytes=self._plan.weight_bytes,
-            kv_bytes_per_token=self._kernels.saltern_kv_bytes_per_token(ctypes.byref(shape)),
+            kv_bytes_per_token=layer_bytes * shape.layers,
+            window_bytes_per_token=layer_bytes * shape.window_layers,
+            window=shape.window or None,
         )
 
     def _step_bytes(self, capacity: Capacity) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from saltern.backends.cpu import abi
-from saltern.backends.cpu.recorder import Buffer, Recorder
+from saltern.backends.cpu.recorder import WINDOW_BLOCKS, Buffer, Recorder
 from saltern.backends.cpu.weights import Weight
 from saltern.backends.ops import Rope
 from saltern.backends.runner import Capacity
@@ -39,11 +39,14 @@ class Plan:
 
     def shape(self, threads: int, capacity: Capacity | None = None) -> abi.Shape:
         attention, positions = self._layers[0], self._positions
+        windows = [call.window for call in self._calls if call.window and WINDOW_BLOCKS]
         shape = abi.Shape(
             threads=threads,
             vocab_size=self._vocab_size,
             max_inputs=max(call.matrix.inputs for call in self._calls if call.matrix),
-            layers=len(self._layers) if attention.causal else 0,  # of the KV cache
+            layers=len(self._layers) - len(windows) if attention.causal else 0,  # of the KV cache
+            window_layers=len(windows),
+            window=max(windows, default=0),
             heads=attention.heads,
             kv_heads=attention.kv_heads,
             head_dim=attention.head_dim,
@@ -56,6 +59,7 @@ class Plan:
             shape.max_slices, shape.max_rows = capacity.max_slices, capacity.max_rows
             shape.max_wanted = capacity.max_wanted
             shape.block_size, shape.blocks = capacity.block_size, capacity.blocks
+            shape.window_blocks = capacity.window_blocks
         return shape
 
     def buffers(self, capacity: Capacity) -> BufferLayout:
@@ -98,11 +102,14 @@ class Plan:
                 format=call.matrix.format if call.matrix else 0,
                 in_width=call.source.width if call.source else 0,
                 out_width=call.out.width,
+                add_width=call.add.width if call.add else 0,
                 wanted_only=call.out.wanted_only,
                 layer=call.layer,
                 window=call.window,
                 variant=call.variant,
                 epsilon=call.epsilon,
+                scale=call.scale,
+                limit=call.limit,
             )
             for call in self._calls
         ]
@@ -114,7 +121,8 @@ class Plan:
         structure = [
             (
                 (int(call.op), call.out.width, call.window, call.epsilon)
-                + ((call.variant,) if call.variant else ()),
+                + ((call.variant,) if call.variant else ())
+                + ((call.scale, call.limit) if (call.scale, call.limit) != (1, 0) else ()),
                 [numbers[read] for read in (call.source, call.add) if read],
                 [self._weight_offsets[weight] for weight in call.weights],
                 int(call.matrix.format) if call.matrix else None,
@@ -123,6 +131,9 @@ class Plan:
         ]
         frequencies = [bytes(values) for values in self._frequencies.values()]
         facts: tuple[object, ...] = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
-        if self._positions:  # then no frequencies imply the size of a head
-            facts += (self._layers[0].head_dim, self._positions.first)
+        head_dim = self._layers[0].head_dim
+        if self._positions:
+            facts += (head_dim, self._positions.first)
+        elif all(2 * len(rope.frequencies) != head_dim for rope in self._frequencies):
+            facts += (head_dim, "unrotated")  # since no frequencies imply the size of a head
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

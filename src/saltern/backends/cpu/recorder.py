@@ -1,14 +1,17 @@
 """Records a model's operations once, as the flat list of calls that every step replays."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from saltern.backends.cpu.abi import ACTIVATIONS, MAX_HEAD_DIM, POOLINGS, Format, Op
+from saltern.backends.cpu.abi import ACTIVATIONS, GATINGS, MAX_HEAD_DIM, POOLINGS, Format, Op
 from saltern.backends.cpu.precision import Precision
 from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack, Weight
 from saltern.backends.ops import (
     Activation,
     Attention,
+    Clamped,
+    Gating,
     LayerNorm,
     Matrix,
     Norm,
@@ -18,6 +21,8 @@ from saltern.backends.ops import (
 )
 from saltern.contracts.errors import ModelError
 from saltern.formats.tensor import Tensor
+
+WINDOW_BLOCKS = False  # until the engine hands out window blocks
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,6 +49,8 @@ class RecordedCall:
     window: int = 0
     variant: int = 0
     epsilon: float = 0.0
+    scale: float = 1.0
+    limit: float = 0.0
 
     @property
     def weights(self) -> list[Weight]:
@@ -63,10 +70,10 @@ class Recorder:
     positions: Positions | None = None
     _angles: dict[Rope, Buffer] = field(default_factory=dict)
 
-    def embed(self, table: Matrix) -> Buffer:
+    def embed(self, table: Matrix, scale: float = 1.0) -> Buffer:
         self.vocab_size = table.outputs
-        matrix = self._packed([table])
-        return self._add(RecordedCall(op=Op.EMBED, out=Buffer(table.inputs), matrix=matrix))
+        out, matrix = Buffer(table.inputs), self._packed([table])
+        return self._add(RecordedCall(op=Op.EMBED, out=out, matrix=matrix, scale=scale))
 
     def add_positions(self, x: Buffer, positions: Positions) -> Buffer:
         self.positions = positions
@@ -76,12 +83,18 @@ class Recorder:
         self.token_types = table.shape[0]
         return self._add_entries(Op.ADD_TYPES, x, table)
 
-    def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
+    def rms_norm(self, x: Buffer, norm: Norm, add: Buffer | None = None) -> Buffer:
         assert norm.weight.shape == (x.width,)
+        assert add is None or (add.width, add.wanted_only) == (x.width, x.wanted_only)
         out = Buffer(x.width, x.wanted_only)
         return self._add(
             RecordedCall(
-                op=Op.RMS_NORM, out=out, source=x, vector=_weight(norm), epsilon=norm.epsilon
+                op=Op.RMS_NORM,
+                out=out,
+                source=x,
+                add=add,
+                vector=_weight(norm),
+                epsilon=norm.epsilon,
             )
         )
 
@@ -102,7 +115,8 @@ class Recorder:
     ) -> Buffer:
         assert add is None or (add.width, add.wanted_only) == (matrix.outputs, x.wanted_only)
         if len(self._formats(matrix)) == 1:
-            return self._product(Op.LINEAR, x, [matrix], add, ACTIVATIONS.index(activation))
+            call = self._product(Op.LINEAR, x, [matrix])
+            return self._add(replace(call, add=add, variant=ACTIVATIONS.index(activation)))
         # The values often keep more bits than the queries and keys.
         assert add is None and activation == "identity"
         first, last = (
@@ -112,14 +126,23 @@ class Recorder:
         out = Buffer(matrix.outputs, x.wanted_only)
         return self._add(RecordedCall(op=Op.JOIN, out=out, source=first, add=last))
 
-    def gated(self, x: Buffer, gate: Matrix, up: Matrix) -> Buffer:
+    def gated(
+        self, x: Buffer, gate: Matrix, up: Matrix, gating: Gating | Clamped = "silu"
+    ) -> Buffer:
         assert (gate.outputs, gate.inputs) == (up.outputs, up.inputs)
         assert bool(gate.biases) == bool(up.biases)
         if len(self._formats(gate, up)) == 1:
-            return self._product(Op.SWIGLU, x, [gate, up])
+            return self._add(with_gating(self._product(Op.GLU, x, [gate, up]), gating))
         out = Buffer(gate.outputs, x.wanted_only)
+        call = RecordedCall(
+            op=Op.GATE, out=out, source=self.linear(x, gate), add=self.linear(x, up)
+        )
+        return self._add(with_gating(call, gating))
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        out = Buffer(x.width, x.wanted_only)
         return self._add(
-            RecordedCall(op=Op.GATE, out=out, source=self.linear(x, gate), add=self.linear(x, up))
+            RecordedCall(op=Op.SOFT_CAP, out=out, source=x, limit=_positive(cap, "A soft cap"))
         )
 
     def attention(self, qkv: Buffer, attention: Attention) -> Buffer:
@@ -138,19 +161,28 @@ class Recorder:
                 RecordedCall(op=Op.FULL_ATTENTION, out=Buffer(heads * head_dim), source=qkv)
             )
         rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
-        assert heads % kv_heads == 0 and rope and head_dim == 2 * len(rope.frequencies)
+        scale, cap, sinks = attention.scale, attention.soft_cap, attention.sinks
+        assert heads % kv_heads == 0 and (not rope or 0 < 2 * len(rope.frequencies) <= head_dim)
+        assert sinks is None or sinks.shape == (heads,)
+        assert not self.positions or self.positions.padding_token is None  # chunks would matter
+        sliding = [bool(layer.window) and WINDOW_BLOCKS for layer in self.layers]
         (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
         return self._add(
             RecordedCall(
                 op=Op.ATTENTION,
                 out=Buffer(heads * head_dim),
                 source=qkv,
-                add=self._angles_of(rope),
+                add=self._angles_of(rope) if rope else None,
+                vector=None if sinks is None else PackedVector(Stack(((sinks,),))),
                 query_norm=_weight(attention.query_norm),
                 key_norm=_weight(attention.key_norm),
-                layer=len(self.layers) - 1,
+                layer=sliding.count(sliding[-1]) - 1,
                 window=min(attention.window or 0, 2**30),
                 epsilon=epsilon,
+                scale=1.0
+                if scale is None
+                else _positive(scale, "Attention's scale") * head_dim**0.5,
+                limit=0.0 if cap is None else _positive(cap, "A soft cap"),
             )
         )
 
@@ -174,26 +206,15 @@ class Recorder:
         vector = PackedVector(Stack(((table,),)))
         return self._add(RecordedCall(op=op, out=Buffer(x.width), source=x, vector=vector))
 
-    def _product(
-        self,
-        op: Op,
-        x: Buffer,
-        sides: Sequence[Matrix],
-        add: Buffer | None = None,
-        variant: int = 0,
-    ) -> Buffer:
+    def _product(self, op: Op, x: Buffer, sides: Sequence[Matrix]) -> RecordedCall:
         assert all(side.inputs == x.width for side in sides)
         biases = tuple(side.biases for side in sides)
-        return self._add(
-            RecordedCall(
-                op=op,
-                out=Buffer(sides[0].outputs, x.wanted_only),
-                source=x,
-                add=add,
-                matrix=self._packed(sides),
-                vector=PackedVector(Stack(biases)) if any(biases) else None,
-                variant=variant,
-            )
+        return RecordedCall(
+            op=op,
+            out=Buffer(sides[0].outputs, x.wanted_only),
+            source=x,
+            matrix=self._packed(sides),
+            vector=PackedVector(Stack(biases)) if any(biases) else None,
         )
 
     def _formats(self, *sides: Matrix) -> set[Format]:
@@ -207,7 +228,8 @@ class Recorder:
         """Layers with the same frequencies share one computation of the sines and cosines."""
         if rope not in self._angles:
             out = Buffer(2 * len(rope.frequencies))
-            self._angles[rope] = self._add(RecordedCall(op=Op.ANGLES, out=out, vector=rope))
+            call = RecordedCall(op=Op.ANGLES, out=out, vector=rope, scale=rope.scale)
+            self._angles[rope] = self._add(call)
         return self._angles[rope]
 
     def _add(self, call: RecordedCall) -> Buffer:
@@ -215,9 +237,22 @@ class Recorder:
         return call.out
 
 
+def with_gating(call: RecordedCall, gating: Gating | Clamped) -> RecordedCall:
+    if isinstance(gating, Clamped):
+        variant = GATINGS.index("clamped")
+        return replace(call, variant=variant, scale=gating.alpha, limit=gating.limit)
+    return replace(call, variant=GATINGS.index(gating))
+
+
+def _positive(value: float, name: str) -> float:
+    if not 0 < value < math.inf:
+        raise ModelError(f"{name} must be a positive number, but this model's is {value}.")
+    return value
+
+
 def _heads(attention: Attention) -> tuple[int, int, int]:
     return attention.heads, attention.kv_heads, attention.head_dim
 
 
 def _weight(norm: Norm | None) -> PackedVector | None:
-    return None if norm is None else PackedVector(Stack(((norm.weight,),)))
+    return None if norm is None else PackedVector(Stack(((norm.weight,),)), norm.offset)

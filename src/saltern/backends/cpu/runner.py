@@ -69,16 +69,18 @@ class CpuRunner:
     def copy_block(self, source: int, target: int) -> None:
         self._runtime.check_open()
         kv = self._runtime.kv
-        assert kv is not None and min(source, target) >= 0
-        kv[target] = kv[source]
+        assert kv is not None and (source < self._capacity.blocks) == (
+            target < self._capacity.blocks
+        )
+        np.copyto(kv.block(target), kv.block(source))
 
     def read_block(self, block: int, into: bytearray) -> None:
         if (kv := self._runtime.kv) is not None:  # this reference keeps the memory mapped
-            np.copyto(np.frombuffer(into, np.uint8), kv[block])
+            np.copyto(np.frombuffer(into, np.uint8), kv.block(block))
 
     def write_block(self, block: int, data: bytearray) -> None:
         if (kv := self._runtime.kv) is not None:
-            np.copyto(kv[block], np.frombuffer(data, np.uint8))
+            np.copyto(kv.block(block), np.frombuffer(data, np.uint8))
 
     def release(self, *, thorough: bool) -> None:
         self._runtime.release(thorough=thorough)
@@ -121,6 +123,8 @@ class CpuRunner:
 def _pack_slice(piece: Slice) -> bytes:
     tokens, token_count = piece.tokens.buffer_info()
     blocks, block_count = piece.blocks.buffer_info()
+    recent, recent_count = piece.window_blocks.buffer_info() if piece.window_blocks else (0, 0)
+    start, stop = piece.start, piece.stop
     return abi.SLICE.pack(
-        tokens, blocks, 0, token_count, block_count, piece.start, piece.stop, piece.wanted, 0
+        tokens, blocks, 0, recent, token_count, block_count, start, stop, piece.wanted, recent_count
     )

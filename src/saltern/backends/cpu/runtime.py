@@ -14,16 +14,36 @@ from saltern.backends.runner import Capacity
 from saltern.contracts.errors import EngineError
 
 
+class KvBlocks:
+    """One mapping, which holds the ordinary blocks and then the window blocks."""
+
+    def __init__(self, shape: abi.Shape, layer_bytes_per_token: int) -> None:
+        layer_bytes = layer_bytes_per_token * shape.block_size
+        size, window_size = layer_bytes * shape.layers, layer_bytes * shape.window_layers
+        cut = size * shape.blocks
+        end = cut + window_size * shape.window_blocks
+        self.pages = zeroed_pages(end or 1)  # never empty
+        self._ordinary = self.pages.bytes[:cut].reshape(shape.blocks, size)
+        self._window = self.pages.bytes[cut:end].reshape(shape.window_blocks, window_size)
+
+    def block(self, number: int) -> npt.NDArray[np.uint8]:
+        assert number >= 0
+        first = len(self._ordinary)
+        block: npt.NDArray[np.uint8]
+        block = self._ordinary[number] if number < first else self._window[number - first]
+        return block
+
+
 class Runtime:
     def __init__(
         self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
     ) -> None:
         kernels, shape = pool.kernels, plan.shape(pool.threads, capacity)
-        per_token: int = kernels.saltern_kv_bytes_per_token(ctypes.byref(shape))
         layout = plan.buffers(capacity)
         buffers = zeroed_pages(layout.size_bytes)
         workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
-        kv = zeroed_pages(per_token * capacity.block_size * capacity.blocks or 1)  # never empty
+        blocks = KvBlocks(shape, kernels.saltern_kv_bytes_per_token(ctypes.byref(shape)))
+        kv = blocks.pages
         calls = plan.bind(layout, buffers.address, weights.pages.address)
         self.width: int = calls[-1].out_width
         self._pool = pool
@@ -33,7 +53,7 @@ class Runtime:
         self._address: int = kernels.saltern_runtime(
             ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
         )
-        self.kv: npt.NDArray[np.uint8] | None = kv.bytes.reshape(capacity.blocks, -1)
+        self.kv: KvBlocks | None = blocks
         # The rest of what the runtime points into. Empty once closed.
         self._borrowed: list[object] = [plan, workspace, calls]
 

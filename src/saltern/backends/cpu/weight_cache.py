@@ -74,7 +74,7 @@ def _layout_digest(weights: Sequence[Weight], files: Sequence[Path]) -> bytes:
     """Names the file. New contents at the same source paths replace the old pack, not join it."""
     layout = [
         (
-            weight.format.name if isinstance(weight, PackedMatrix) else "",
+            weight.format.name if isinstance(weight, PackedMatrix) else weight.offset or "",
             [(tensor.name, tensor.shape) for tensor in weight.stack.tensors],
         )
         for weight in weights

@@ -24,7 +24,7 @@ Arrays = dict[str, npt.NDArray[Any]]  # each with one row per row of weights
 class Stack:
     """Tensors joined along their first axis, and padded with zeros to whole panels."""
 
-    sides: tuple[tuple[Tensor, ...], ...]  # one, or SwiGLU's two, each padded by itself
+    sides: tuple[tuple[Tensor, ...], ...]  # one, or a gate and its up, each padded by itself
 
     @property
     def rows(self) -> int:
@@ -111,12 +111,14 @@ class PackedVector:
     """A norm's weights, a bias, or a table of positions or token types, kept as float32."""
 
     stack: Stack
+    offset: float = 0.0  # added to each value
 
     def size_bytes(self, kernels: ctypes.CDLL) -> int:
         return 4 * self.stack.rows * math.prod(self.stack.sides[0][0].shape[1:])
 
     def chunks(self, pool: ThreadPool) -> Iterator[bytes]:
-        yield self.stack.read(0, self.stack.rows, _floats)["values"].tobytes()
+        values = self.stack.read(0, self.stack.rows, _floats)["values"]
+        yield (values + np.float32(self.offset) if self.offset else values).tobytes()
 
 
 Weight = PackedMatrix | PackedVector

@@ -16,6 +16,7 @@ struct tile {
   int begin[TILE_ROWS], end[TILE_ROWS];  // the keys of the span that each query sees
   int first_page, end_page;              // the pages that any of them sees
   char *pages[SPAN_PAGES];
+  float cap;  // of the scores, or 0
   bool cold;  // the pages are probably not in this core's cache yet
 };
 
@@ -57,6 +58,18 @@ INLINE void score_keys(int rows, const struct shape *shape, struct tile *tile) {
       score_pages(rows, widest, shape, tile, page);
     else
       score_pages(rows, 1, shape, tile, page);
+  }
+}
+
+// A capped score is no multiple of its query's step, so that is multiplied in first.
+static void cap_scores(struct tile *tile, int rows) {
+  const float cap = tile->cap;
+  for (int r = 0; r < rows; r++) {
+    const vf step = vf_set(tile->query_steps[r]);
+    float *scores = tile->scores[r];
+    for (int at = tile->first_page * PAGE_TOKENS; at < tile->end_page * PAGE_TOKENS; at += LANES)
+      vf_store(scores + at, vf_soft_cap(vf_mul(vf_load(scores + at), step), cap));
+    tile->query_steps[r] = 1;
   }
 }
 
@@ -140,6 +153,7 @@ INLINE void mix_dims(int rows, int panels, const struct shape *shape, struct til
 
 INLINE void attend_tile(int rows, const struct shape *shape, struct tile *tile) {
   score_keys(rows, shape, tile);
+  if (tile->cap) cap_scores(tile, rows);
   weigh(shape, tile, rows);
   const int widest = tile_panels(rows), dims = padded_head(shape);
   int dim = 0;
@@ -192,18 +206,19 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
   const int group = shape->heads / shape->kv_heads, dims = padded_head(shape),
             window = job->call->window;
   float *states[TILE_ROWS];
-  int rows = 0, pages = 0;
+  const struct cache *cache = &runtime->caches[reach_of(shape, job->call)];
+  int rows = 0, pages = max_int(0, piece->first_key - span * SPAN) / PAGE_TOKENS;
   tile->cold = true;
   for (int m = 0; m < piece->member_count; m++) {
-    struct member member = runtime->members[piece->first_member + m];
+    struct member member = cache->members[piece->first_member + m];
     int after = runtime->rows[member.row].position + 1 - span * SPAN;
     int begin = window ? max_int(0, after - window) : 0, end = min_int(after, SPAN);
     for (; pages * PAGE_TOKENS < end; pages++)
-      tile->pages[pages] =
-          page_at(runtime, piece->blocks, span * SPAN_PAGES + pages, job->call->layer, kv_head);
+      tile->pages[pages] = page_at(shape, cache, piece->blocks, span * SPAN_PAGES + pages,
+                                   job->call->layer, kv_head);
     for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
       float *state = partial_at(runtime, member.slot, head);
-      if (span == piece->first_span) state[dims + WEIGHT_SUM] = 0;
+      if (span == piece->first_key / SPAN) state[dims + WEIGHT_SUM] = 0;
       if (begin >= end) continue;
       size_t query = (size_t)member.row * shape->heads + head;
       memcpy(tile->queries[rows], runtime->queries + query * dims, dims * sizeof(int16_t));
@@ -218,27 +233,40 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
 // An item is one piece of one KV head. A thread's items follow one head, whose pages stay cached.
 static void attend_pieces(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
-  const int pieces = job->runtime->piece_count, dims = padded_head(&job->runtime->shape);
+  const struct shape *shape = &job->runtime->shape;
+  const struct cache *cache = &job->runtime->caches[reach_of(shape, job->call)];
+  const int pieces = cache->piece_count, dims = padded_head(shape);
   struct tile tile;
+  tile.cap = job->call->limit * LOG2_E;
   for (int r = 0; r < TILE_ROWS; r++) vf_store(tile.results[r] + dims, vf_zero());
   for (int item = begin; item < end; item++) {
-    const struct piece *piece = &job->runtime->pieces[item % pieces];
-    for (int span = piece->first_span; span < piece->first_span + piece->span_count; span++)
+    const struct piece *piece = &cache->pieces[item % pieces];
+    for (int span = piece->first_key / SPAN; span < piece->end_span; span++)
       attend_span(job, piece, item / pieces, span, &tile);
   }
+}
+
+// A sink is a last partial result, of one key whose value is zero.
+static void fold_sink(float *state, float score, int dims) {
+  float sink[MAX_HEAD_DIM + LANES];
+  memset(sink, 0, (dims + LANES) * sizeof *sink);
+  sink[dims + LARGEST_SCORE] = score * LOG2_E, sink[dims + WEIGHT_SUM] = 1;
+  fold(state, sink, dims);
 }
 
 static void finish_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct runtime *runtime = job->runtime;
   const int head_dim = runtime->shape.head_dim, dims = padded_head(&runtime->shape);
+  const enum reach reach = reach_of(&runtime->shape, job->call);
+  const float *sinks = job->call->vector;
   for (int r = begin; r < end; r++) {
-    const struct row *row = &runtime->rows[r];
+    const int slot = runtime->rows[r].first_slot[reach], slots = runtime->rows[r].slot_count[reach];
     float *out = out_row(job->call, r);
     for (int head = 0; head < runtime->shape.heads; head++, out += head_dim) {
-      float *state = partial_at(runtime, row->first_slot, head);
-      for (int i = 1; i < row->slot_count; i++)
-        fold(state, partial_at(runtime, row->first_slot + i, head), dims);
+      float *state = partial_at(runtime, slot, head);
+      for (int i = 1; i < slots; i++) fold(state, partial_at(runtime, slot + i, head), dims);
+      if (sinks) fold_sink(state, sinks[head], dims);
       float scale = 1 / state[dims + WEIGHT_SUM];
       for (int i = 0; i < head_dim; i++) out[i] = state[i] * scale;
     }
@@ -247,7 +275,7 @@ static void finish_rows(const void *context, int begin, int end, int thread) {
 
 void run_attention(const struct job *job) {
   const struct runtime *runtime = job->runtime;
-  parallel_for(runtime->pool, attend_pieces, job, runtime->piece_count * runtime->shape.kv_heads,
-               1);
+  const int pieces = runtime->caches[reach_of(&runtime->shape, job->call)].piece_count;
+  parallel_for(runtime->pool, attend_pieces, job, pieces * runtime->shape.kv_heads, 1);
   for_each_row(job, finish_rows);
 }

@@ -1,4 +1,4 @@
-// Cuts a step's attention into pieces, once for all layers.
+// Cuts a step's attention into pieces, once for all the layers of each reach.
 //
 // A long slice has rows enough for every thread: each piece is a few rows over all their spans.
 // A short slice is split by span instead, so that one long sequence still uses every thread, and
@@ -8,92 +8,137 @@
 
 enum { PIECE_ROWS = 16, MAX_SPLIT_ROWS = 32 };
 
-static int span_count(const struct slice *slice) { return divide_up(slice->stop, SPAN); }
+struct planner {
+  struct runtime *runtime;
+  enum reach reach;
+  const struct slice *slices;
+  int count, members;
+};
 
-// The leading spans that both slices read from the same blocks, in full.
-static int common_spans(const struct shape *shape, const struct slice *a, const struct slice *b) {
-  int blocks = min_int(a->stop, b->stop) / shape->block_size, same = 0;
-  while (same < blocks && a->blocks[same] == b->blocks[same]) same++;
-  return same * shape->block_size / SPAN;
+static int first_key(const struct planner *planner, int position) {
+  return first_seen(&planner->runtime->shape, planner->reach, position);
 }
 
-// Chooses the slices to split, links each to the earlier one it shares most with, and gives every
-// row its slots. Returns the most spans that a split slice has.
-static int trace_lineages(struct runtime *runtime, const struct slice *slices, int count) {
-  int row = 0, slot = 0, spare = SPARE_SLOTS, most_spans = 0;
-  for (int i = 0; i < count; i++) {
-    int rows = slices[i].stop - slices[i].start, spans = span_count(&slices[i]);
-    struct lineage *lineage = &runtime->lineages[i];
-    *lineage = (struct lineage){.first_row = row,
-                                .split = rows <= MAX_SPLIT_ROWS && rows * (spans - 1) <= spare};
-    if (lineage->split) {
+static struct spans seen_spans(const struct planner *planner, const struct slice *slice) {
+  return (struct spans){first_key(planner, slice->start) / SPAN, divide_up(slice->stop, SPAN)};
+}
+
+// The spans that both slices see to the end, and in which `leader` sees the same blocks as `slice`
+// and perhaps earlier ones.
+static struct spans common_spans(const struct planner *planner, const struct slice *slice,
+                                 const struct slice *leader) {
+  const int block_size = planner->runtime->shape.block_size;
+  const int own = first_key(planner, slice->start), led = first_key(planner, leader->start);
+  const int key = led <= own ? own : round_up(led, SPAN);
+  const int32_t *a = blocks_of(slice, planner->reach), *b = blocks_of(leader, planner->reach);
+  int blocks = min_int(slice->stop, leader->stop) / block_size, same = key / block_size;
+  while (same < blocks && a[same] == b[same]) same++;
+  return (struct spans){key / SPAN, same * block_size / SPAN};
+}
+
+// Links a split slice to the earlier one that it shares most with.
+static void choose_leader(const struct planner *planner, int index) {
+  const struct slice *slice = &planner->slices[index];
+  struct lineage *lineages = planner->runtime->lineages, *lineage = &lineages[index];
+  const int whole = slice->stop / SPAN - lineage->seen.begin;
+  for (int j = 0, most = 0; j < index && most < whole; j++) {
+    if (!lineages[j].split) continue;
+    const struct spans shared = common_spans(planner, slice, &planner->slices[j]);
+    if (shared.end - shared.begin > most)
+      lineage->leader = j, lineage->shared = shared, most = shared.end - shared.begin;
+  }
+}
+
+// Chooses the slices to split, and gives every row its slots. Returns where the split ones end.
+static int trace_lineages(const struct planner *planner) {
+  struct runtime *runtime = planner->runtime;
+  int row = 0, slot = 0, spare = SPARE_SLOTS, end_span = 0;
+  for (int i = 0; i < planner->count; i++) {
+    const struct spans seen = seen_spans(planner, &planner->slices[i]);
+    int rows = planner->slices[i].stop - planner->slices[i].start, spans = seen.end - seen.begin;
+    const bool split = rows <= MAX_SPLIT_ROWS && rows * (spans - 1) <= spare;
+    runtime->lineages[i] = (struct lineage){.first_row = row, .split = split, .seen = seen};
+    if (split) {
       spare -= rows * (spans - 1);
-      most_spans = max_int(most_spans, spans);
-      for (int j = 0; j < i && lineage->shared_spans < slices[i].stop / SPAN; j++) {
-        int shared =
-            runtime->lineages[j].split ? common_spans(&runtime->shape, &slices[i], &slices[j]) : 0;
-        if (shared > lineage->shared_spans) lineage->leader = j, lineage->shared_spans = shared;
-      }
+      end_span = max_int(end_span, seen.end);
+      choose_leader(planner, i);
     }
     for (; rows; rows--, row++) {
-      runtime->rows[row].first_slot = slot;
-      slot += runtime->rows[row].slot_count = lineage->split ? spans : 1;
+      runtime->rows[row].first_slot[planner->reach] = slot;
+      slot += runtime->rows[row].slot_count[planner->reach] = split ? spans : 1;
     }
   }
-  return most_spans;
+  return end_span;
 }
 
-static void add_members(struct runtime *runtime, struct piece *piece, int first_row, int rows,
-                        int span) {
+static void add_members(const struct planner *planner, struct piece *piece, int first_row, int rows,
+                        int nth_slot) {
+  const struct runtime *runtime = planner->runtime;
   for (int row = first_row; row < first_row + rows; row++)
-    runtime->members[piece->first_member + piece->member_count++] =
-        (struct member){row, runtime->rows[row].first_slot + span};
+    runtime->caches[planner->reach].members[piece->first_member + piece->member_count++] =
+        (struct member){row, runtime->rows[row].first_slot[planner->reach] + nth_slot};
 }
 
-// Makes the pieces of one span of the split slices. Returns the new number of members.
-static int plan_span(struct runtime *runtime, const struct slice *slices, int count, int span,
-                     int members) {
-  int first_piece = runtime->piece_count;
-  for (int i = 0; i < count; i++) {
-    struct lineage *lineage = &runtime->lineages[i];
-    if (!lineage->split || span >= span_count(&slices[i])) continue;
-    if (span < lineage->shared_spans) {
-      lineage->piece = runtime->lineages[lineage->leader].piece;
+static bool holds(struct spans spans, int span) { return spans.begin <= span && span < spans.end; }
+
+// Makes the pieces of one span of the split slices.
+static void plan_span(struct planner *planner, int span) {
+  struct cache *cache = &planner->runtime->caches[planner->reach];
+  struct lineage *lineages = planner->runtime->lineages;
+  const struct slice *slices = planner->slices;
+  const int first_piece = cache->piece_count;
+  for (int i = 0; i < planner->count; i++) {
+    struct lineage *lineage = &lineages[i];
+    if (!lineage->split || !holds(lineage->seen, span)) continue;
+    if (holds(lineage->shared, span)) {
+      lineage->piece = lineages[lineage->leader].piece;
     } else {
-      lineage->piece = runtime->piece_count++;
-      runtime->pieces[lineage->piece] = (struct piece){slices[i].blocks, span, 1, 0, 0};
+      lineage->piece = cache->piece_count++;
+      cache->pieces[lineage->piece] = (struct piece){
+          .blocks = blocks_of(&slices[i], planner->reach),
+          .first_key = max_int(span * SPAN, first_key(planner, slices[i].start)),
+          .end_span = span + 1,
+      };
     }
-    runtime->pieces[lineage->piece].member_count += slices[i].stop - slices[i].start;
+    cache->pieces[lineage->piece].member_count += slices[i].stop - slices[i].start;
   }
-  for (struct piece *piece = runtime->pieces + first_piece;
-       piece < runtime->pieces + runtime->piece_count; piece++) {
-    piece->first_member = members;
-    members += piece->member_count;
+  for (struct piece *piece = cache->pieces + first_piece;
+       piece < cache->pieces + cache->piece_count; piece++) {
+    piece->first_member = planner->members;
+    planner->members += piece->member_count;
     piece->member_count = 0;
   }
-  for (int i = 0; i < count; i++) {
-    const struct lineage *lineage = &runtime->lineages[i];
-    if (lineage->split && span < span_count(&slices[i]))
-      add_members(runtime, &runtime->pieces[lineage->piece], lineage->first_row,
-                  slices[i].stop - slices[i].start, span);
+  for (int i = 0; i < planner->count; i++) {
+    const struct lineage *lineage = &lineages[i];
+    if (lineage->split && holds(lineage->seen, span))
+      add_members(planner, &cache->pieces[lineage->piece], lineage->first_row,
+                  slices[i].stop - slices[i].start, span - lineage->seen.begin);
   }
-  return members;
 }
 
-void plan_attention(struct runtime *runtime, const struct slice *slices, int count) {
-  int spans = trace_lineages(runtime, slices, count), members = 0;
-  runtime->piece_count = 0;
-  for (int i = 0; i < count; i++) {
-    if (runtime->lineages[i].split) continue;
-    for (int start = slices[i].start; start < slices[i].stop; start += PIECE_ROWS) {
-      int rows = min_int(PIECE_ROWS, slices[i].stop - start);
-      struct piece *piece = &runtime->pieces[runtime->piece_count++];
-      *piece = (struct piece){slices[i].blocks, 0, divide_up(start + rows, SPAN), members, 0};
-      add_members(runtime, piece, runtime->lineages[i].first_row + start - slices[i].start, rows,
-                  0);
-      members += rows;
-    }
+static void plan_rows(struct planner *planner, const struct slice *slice, int first_row) {
+  struct cache *cache = &planner->runtime->caches[planner->reach];
+  for (int start = slice->start; start < slice->stop; start += PIECE_ROWS) {
+    const int rows = min_int(PIECE_ROWS, slice->stop - start);
+    struct piece *piece = &cache->pieces[cache->piece_count++];
+    *piece = (struct piece){
+        .blocks = blocks_of(slice, planner->reach),
+        .first_key = first_key(planner, start),
+        .end_span = divide_up(start + rows, SPAN),
+        .first_member = planner->members,
+    };
+    add_members(planner, piece, first_row + start - slice->start, rows, 0);
+    planner->members += rows;
   }
-  for (int span = 0; span < spans; span++)
-    members = plan_span(runtime, slices, count, span, members);
+}
+
+void plan_attention(struct runtime *runtime, enum reach reach, const struct slice *slices,
+                    int count) {
+  struct planner planner = {runtime, reach, slices, count, 0};
+  const int end_span = trace_lineages(&planner);
+  runtime->caches[reach].piece_count = 0;
+  for (int i = 0; i < count; i++)
+    if (!runtime->lineages[i].split)
+      plan_rows(&planner, &slices[i], runtime->lineages[i].first_row);
+  for (int span = 0; span < end_span; span++) plan_span(&planner, span);
 }

@@ -33,6 +33,10 @@ INLINE vf vf_tanh(vf x) {
   return vf_add(vf_gated(vf_set(2.0f), vf_add(x, x)), vf_sub(vf_sub(x, x), vf_set(1.0f)));
 }
 
+INLINE vf vf_soft_cap(vf x, float cap) {
+  return vf_mul(vf_tanh(vf_mul(x, vf_set(1 / cap))), vf_set(cap));
+}
+
 // The normal distribution's tail is half a polynomial to the power of -16, to 1.5e-7 (Abramowitz
 // and Stegun, 26.2.19). That takes a third fewer instructions than a form with exp.
 INLINE vf vf_gelu(vf x) {

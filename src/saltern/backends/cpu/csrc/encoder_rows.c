@@ -1,4 +1,4 @@
-// The small operations that encoders add: learned positions, token types, layer norm and pooling.
+// The small operations of encoders and GPT-2: learned positions, types, layer norm and pooling.
 #include "runtime.h"
 
 // A table's rows are not padded.

@@ -4,12 +4,12 @@
 // the thread or the number of rows. Shapes choose the schedule, never the arithmetic.
 #include "product.h"
 
-#include "elementary.h"
+#include "gating.h"
 
 enum { MAX_BAND_ROWS = 264 };
 
 // The output is cut into bands of rows, and each band into units. A unit is a panel from the
-// matrix's first half and its fellow from the second: for SwiGLU, a gate panel and its up panel.
+// matrix's first half and its fellow from the second: for OP_GLU, a gate panel and its up panel.
 struct product {
   struct job job;
   int units, band_rows;
@@ -33,34 +33,41 @@ INLINE vf activated(enum activation activation, vf x) {
   return x;
 }
 
-INLINE void finish_with(enum activation activation, const struct call *shared_call,
+// `variant` is a gating if `gated`, and otherwise an activation.
+INLINE void finish_with(bool gated, int variant, const struct call *shared_call,
                         const struct strip *shared_strip) {
   const struct call own_call = *shared_call, *call = &own_call;  // copies, which no store can alias
   const struct strip own_strip = *shared_strip, *strip = &own_strip;
   for (int row = 0; row < strip->rows; row++)
     for (int p = 0; p < strip->panels; p++) {
       size_t at = output_at(call, strip, row, p);
-      vf y = activated(activation, finished_sum(call, strip, row, p));
-      if (call->op == OP_SWIGLU)
-        y = vf_mul(vf_silu(y), finished_sum(call, strip, row, ++p));
-      else if (call->add)
-        y = vf_add(y, vf_load(call->add + at));
+      vf y = finished_sum(call, strip, row, p);
+      if (gated) {
+        y = vf_gate(variant, call, y, finished_sum(call, strip, row, ++p));
+      } else {
+        y = activated(variant, y);
+        if (call->add) y = vf_add(y, vf_load(call->add + at));
+      }
       vf_store(call->out + at, y);
     }
 }
 
 // The common activations get a loop of their own, free of the choice.
 static void finish_strip(const struct call *call, const struct strip *strip) {
-  if (call->variant == ACT_NONE)
-    finish_with(ACT_NONE, call, strip);
+  if (call->op == OP_GLU && call->variant == GATING_SILU)
+    finish_with(true, GATING_SILU, call, strip);
+  else if (call->op == OP_GLU)
+    finish_with(true, call->variant, call, strip);
+  else if (call->variant == ACT_NONE)
+    finish_with(false, ACT_NONE, call, strip);
   else if (call->variant == ACT_GELU)
-    finish_with(ACT_GELU, call, strip);
+    finish_with(false, ACT_GELU, call, strip);
   else
-    finish_with(call->variant, call, strip);
+    finish_with(false, call->variant, call, strip);
 }
 
 static int unit_count(const struct call *call) {
-  return divide_up(call->out_width, call->op == OP_SWIGLU ? LANES : 2 * LANES);
+  return divide_up(call->out_width, call->op == OP_GLU ? LANES : 2 * LANES);
 }
 
 // Units alternate between two runs, so that strip after strip reads four unbroken streams.
@@ -79,7 +86,7 @@ _Static_assert((int)STREAMS == (int)STRIP_PANELS, "each panel of a strip is a st
 // Tells each thread where its share of the next product begins, so that memory is not idle between.
 static void expect_next_product(const struct runtime *runtime, const struct call *call) {
   do call = call + 1 < runtime->calls + runtime->call_count ? call + 1 : runtime->calls;
-  while (call->op != OP_LINEAR && call->op != OP_SWIGLU);
+  while (call->op != OP_LINEAR && call->op != OP_GLU);
   const int units = unit_count(call), threads = runtime->shape.threads;
   for (int thread = 0; thread < threads; thread++) {
     struct strip strip;

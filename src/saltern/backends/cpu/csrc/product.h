@@ -25,7 +25,7 @@ INLINE size_t output_at(const struct call *call, const struct strip *strip, int 
 // for them, a few rows at a time, towards the end of their work.
 INLINE void fetch_outputs(const struct call *call, const struct strip *strip, int begin, int end) {
   for (int row = begin; row < end; row++)
-    for (int p = 0; p < strip->panels; p += call->op == OP_SWIGLU ? 2 : 1) {
+    for (int p = 0; p < strip->panels; p += call->op == OP_GLU ? 2 : 1) {
       __builtin_prefetch(call->out + output_at(call, strip, row, p), 1, 2);
       if (call->add) __builtin_prefetch(call->add + output_at(call, strip, row, p), 0, 2);
     }

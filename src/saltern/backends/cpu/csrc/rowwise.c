@@ -1,5 +1,5 @@
 // The small operations, in which each row stands alone.
-#include "elementary.h"
+#include "gating.h"
 #include "runtime.h"
 
 void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out) {
@@ -15,9 +15,12 @@ void rms_normalize(const float *in, const float *weight, float epsilon, int widt
 
 void rms_norm_rows(const void *context, int begin, int end, int thread) {
   const struct call *call = ((const struct job *)context)->call;
-  for (int row = begin; row < end; row++)
-    rms_normalize(in_row(call, row), call->vector, call->epsilon, call->in_width,
-                  out_row(call, row));
+  for (int row = begin; row < end; row++) {
+    float *out = out_row(call, row);
+    rms_normalize(in_row(call, row), call->vector, call->epsilon, call->in_width, out);
+    for (int i = 0; call->add && i < call->in_width; i += LANES)
+      vf_store(out + i, vf_add(vf_load(out + i), vf_load(add_row(call, row) + i)));
+  }
 }
 
 // Writes a row's cosines, then its sines. The angle is rounded to float32, as in training.
@@ -28,6 +31,7 @@ void angle_rows(const void *context, int begin, int end, int thread) {
     float *out = out_row(job->call, row), position = (float)job->runtime->rows[row].position;
     for (int i = 0; i < half; i++)
       sine_cosine(position * job->call->vector[i], out + half + i, out + i);
+    for (int i = 0; i < 2 * half; i++) out[i] *= job->call->scale;
   }
 }
 
@@ -41,11 +45,10 @@ void wanted_rows(const void *context, int begin, int end, int thread) {
 
 void join_rows(const void *context, int begin, int end, int thread) {
   const struct call *call = ((const struct job *)context)->call;
-  const int rest = call->out_width - call->in_width;
   for (int row = begin; row < end; row++) {
     memcpy(out_row(call, row), in_row(call, row), call->in_width * sizeof(float));
-    memcpy(out_row(call, row) + call->in_width, call->add + (size_t)row * padded(rest),
-           rest * sizeof(float));
+    memcpy(out_row(call, row) + call->in_width, add_row(call, row),
+           call->add_width * sizeof(float));
   }
 }
 
@@ -53,5 +56,14 @@ void gate_rows(const void *context, int begin, int end, int thread) {
   const struct call *call = ((const struct job *)context)->call;
   const size_t stride = padded(call->in_width);
   for (size_t at = begin * stride; at < end * stride; at += LANES)
-    vf_store(call->out + at, vf_mul(vf_silu(vf_load(call->in + at)), vf_load(call->add + at)));
+    vf_store(call->out + at,
+             vf_gate(call->variant, call, vf_load(call->in + at), vf_load(call->add + at)));
+}
+
+void soft_cap_rows(const void *context, int begin, int end, int thread) {
+  const struct call *call = ((const struct job *)context)->call;
+  const size_t stride = padded(call->in_width);
+  const float cap = call->limit;
+  for (size_t at = begin * stride; at < end * stride; at += LANES)
+    vf_store(call->out + at, vf_soft_cap(vf_load(call->in + at), cap));
 }

@@ -22,7 +22,7 @@ void saltern_abi(int32_t out[7]) {
 }
 
 size_t saltern_kv_bytes_per_token(const struct shape *shape) {
-  return page_bytes(shape) / PAGE_TOKENS * shape->layers * shape->kv_heads;
+  return page_bytes(shape) / PAGE_TOKENS * shape->kv_heads;
 }
 
 // Hands out consecutive parts of a workspace. With no base it only measures.
@@ -55,8 +55,10 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
     CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
     CARVE(runtime.query_steps, rows * shape->heads);
     CARVE(runtime.lineages, shape->max_slices);
-    CARVE(runtime.pieces, slots);
-    CARVE(runtime.members, slots);
+    for (int reach = 0; reach < REACHES; reach++) {
+      CARVE(runtime.caches[reach].pieces, slots);
+      CARVE(runtime.caches[reach].members, slots);
+    }
     CARVE(runtime.partials, slots * shape->heads * partial_floats(shape));
   }
   CARVE(runtime.samplers, shape->threads);
@@ -82,19 +84,40 @@ struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
                                 const struct call *calls, int32_t call_count, char *kv,
                                 char *workspace) {
   struct runtime *runtime = lay_out(shape, &(struct carver){.base = workspace});
-  runtime->pool = pool, runtime->kv = kv;
+  struct cache *all = &runtime->caches[REACH_ALL], *window = &runtime->caches[REACH_WINDOW];
+  all->pages = kv, all->layers = shape->layers, all->end_block = shape->blocks;
+  if (shape->window_layers) {
+    const size_t tokens = (size_t)shape->blocks * shape->block_size;
+    window->pages = kv + tokens * shape->layers * saltern_kv_bytes_per_token(shape);
+    window->layers = shape->window_layers;
+    window->first_block = shape->blocks, window->end_block = shape->blocks + shape->window_blocks;
+  }
+  runtime->pool = pool;
   runtime->calls = calls, runtime->call_count = call_count;
   return runtime;
 }
 
-static bool slice_fits(const struct shape *shape, const struct slice *slice) {
+static bool table_fits(const struct runtime *runtime, enum reach reach, const struct slice *slice,
+                       int entries) {
+  const struct shape *shape = &runtime->shape;
+  const struct cache *cache = &runtime->caches[reach];
+  const int32_t *blocks = blocks_of(slice, reach);
+  const int end = divide_up(slice->stop, shape->block_size);
+  if (end > entries) return false;
+  for (int i = first_seen(shape, reach, slice->start) / shape->block_size; i < end; i++)
+    if (blocks[i] < cache->first_block || blocks[i] >= cache->end_block) return false;
+  return true;
+}
+
+static bool slice_fits(const struct runtime *runtime, const struct slice *slice) {
+  const struct shape *shape = &runtime->shape;
   if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count)
     return false;
   if (slice->wanted < 0 || slice->wanted > slice->stop - slice->start) return false;
-  int blocks = shape->bidirectional ? 0 : divide_up(slice->stop, shape->block_size);
-  if (blocks > slice->block_count) return false;
-  for (int i = 0; i < blocks; i++)
-    if (slice->blocks[i] < 0 || slice->blocks[i] >= shape->blocks) return false;
+  if (!shape->bidirectional && !table_fits(runtime, REACH_ALL, slice, slice->block_count))
+    return false;
+  if (shape->window_layers && !table_fits(runtime, REACH_WINDOW, slice, slice->window_block_count))
+    return false;
   if (shape->bidirectional && slice->start) return false;
   if (shape->learned_positions && slice->stop > shape->learned_positions - shape->first_position)
     return false;
@@ -106,11 +129,12 @@ static bool slice_fits(const struct shape *shape, const struct slice *slice) {
   return true;
 }
 
-static bool step_fits(const struct shape *shape, const struct slice *slices, int count) {
+static bool step_fits(const struct runtime *runtime, const struct slice *slices, int count) {
+  const struct shape *shape = &runtime->shape;
   if (count > shape->max_slices) return false;
   int64_t rows = 0, wanted = 0;
   for (const struct slice *slice = slices; slice < slices + count; slice++) {
-    if (!slice_fits(shape, slice)) return false;
+    if (!slice_fits(runtime, slice)) return false;
     rows += slice->stop - slice->start, wanted += slice->wanted;
   }
   return rows <= shape->max_rows && wanted <= shape->max_wanted;
@@ -127,7 +151,7 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
       if (position >= slice->stop - slice->wanted)
         runtime->wanted_rows[runtime->wanted_count++] = runtime->row_count;
       runtime->rows[runtime->row_count++] = (struct row){
-          .blocks = slice->blocks,
+          .blocks = {slice->blocks, slice->window_blocks},
           .token = token,
           .position = position,
           .type = slice->types ? slice->types[position] : 0,
@@ -152,18 +176,20 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_ADD_TYPES: for_each_row(&job, add_type_rows); break;
     case OP_LAYER_NORM: for_each_row(&job, layer_norm_rows); break;
     case OP_POOL: for_each_row(&job, pool_rows); break;
+    case OP_SOFT_CAP: for_each_row(&job, soft_cap_rows); break;
     case OP_FULL_ATTENTION: run_full_attention(&job); break;
     case OP_LINEAR:
-    case OP_SWIGLU: run_product(&job); break;
+    case OP_GLU: run_product(&job); break;
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;
   }
 }
 
 int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int32_t count) {
-  if (!step_fits(&runtime->shape, slices, count)) return -1;
+  if (!step_fits(runtime, slices, count)) return -1;
   fesetenv(FE_DFL_ENV);  // another library may have left this thread flushing subnormals
   list_rows(runtime, slices, count);
-  if (!runtime->shape.bidirectional) plan_attention(runtime, slices, count);
+  for (int reach = 0; reach < REACHES; reach++)
+    if (runtime->caches[reach].layers) plan_attention(runtime, reach, slices, count);
   for (int i = 0; i < runtime->call_count; i++) run_call(runtime, &runtime->calls[i]);
   return 0;
 }

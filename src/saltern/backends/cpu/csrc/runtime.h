@@ -24,19 +24,33 @@ INLINE size_t page_bytes(const struct shape *shape) {
   return 2 * page_half_bytes(shape) + 2 * VECTOR_BYTES;
 }
 
+// How far back a layer sees. Each reach has its own blocks, tables and plan.
+enum reach { REACH_ALL, REACH_WINDOW, REACHES };
+
+INLINE enum reach reach_of(const struct shape *shape, const struct call *call) {
+  return call->window && shape->window ? REACH_WINDOW : REACH_ALL;
+}
+INLINE const int32_t *blocks_of(const struct slice *slice, enum reach reach) {
+  return reach == REACH_WINDOW ? slice->window_blocks : slice->blocks;
+}
+// The earliest key that a query sees in any layer of a reach.
+INLINE int first_seen(const struct shape *shape, enum reach reach, int position) {
+  return reach == REACH_WINDOW ? max_int(0, position + 1 - shape->window) : 0;
+}
+
 // One token of the step.
 struct row {
-  const int32_t *blocks;
+  const int32_t *blocks[REACHES];
   int32_t token, position;
   int32_t type, learned_position;
-  int32_t length;                  // of its slice's sequence so far
-  int32_t first_slot, slot_count;  // its partial attention results, in key order
+  int32_t length;                                    // of its slice's sequence so far
+  int32_t first_slot[REACHES], slot_count[REACHES];  // its partial attention results, in key order
 };
 
 // Some rows that attend to the same spans of keys. They share one pass over those keys.
 struct piece {
   const int32_t *blocks;
-  int32_t first_span, span_count;
+  int32_t first_key, end_span;  // no member sees an earlier key, whose block may be gone
   int32_t first_member, member_count;
 };
 
@@ -44,11 +58,25 @@ struct member {
   int32_t row, slot;
 };
 
+struct spans {
+  int32_t begin, end;
+};
+
 // Where one slice's rows begin, and whose keys it shares.
 struct lineage {
   int32_t first_row, split;
-  int32_t leader, shared_spans;
+  struct spans seen, shared;
+  int32_t leader;
   int32_t piece;  // for the span being planned
+};
+
+// The layers of one reach: their keys and values, and the step's attention to them.
+struct cache {
+  char *pages;  // [block][page][layer][kv head]
+  int layers, first_block, end_block;
+  struct piece *pieces;
+  struct member *members;
+  int piece_count;
 };
 
 // One thread's memory for sampling: an entry per token of the vocabulary.
@@ -63,7 +91,7 @@ struct runtime {
   struct pool *pool;
   const struct call *calls;
   int call_count;
-  char *kv;  // [block][page][layer][kv head]
+  struct cache caches[REACHES];
 
   struct row *rows;
   int32_t *wanted_rows;
@@ -77,9 +105,6 @@ struct runtime {
   float *query_steps;
   float *partials;  // [slot][head][partial_floats]
   struct lineage *lineages;
-  struct piece *pieces;
-  struct member *members;
-  int piece_count;
 
   struct sampler_scratch *samplers;
 };
@@ -96,13 +121,13 @@ INLINE size_t partial_floats(const struct shape *shape) {
   return (size_t)padded_head(shape) + LANES;
 }
 
-INLINE char *page_at(const struct runtime *runtime, const int32_t *blocks, int page, int layer,
-                     int kv_head) {
-  const struct shape *shape = &runtime->shape;
+INLINE char *page_at(const struct shape *shape, const struct cache *cache, const int32_t *blocks,
+                     int page, int layer, int kv_head) {
   int per_block = shape->block_size / PAGE_TOKENS;
-  size_t index = (size_t)blocks[page / per_block] * per_block + page % per_block;
-  return runtime->kv +
-         ((index * shape->layers + layer) * shape->kv_heads + kv_head) * page_bytes(shape);
+  size_t index =
+      (size_t)(blocks[page / per_block] - cache->first_block) * per_block + page % per_block;
+  return cache->pages +
+         ((index * cache->layers + layer) * shape->kv_heads + kv_head) * page_bytes(shape);
 }
 
 INLINE float *out_row(const struct call *call, int row) {
@@ -111,6 +136,9 @@ INLINE float *out_row(const struct call *call, int row) {
 INLINE const float *in_row(const struct call *call, int row) {
   return call->in + (size_t)row * padded(call->in_width);
 }
+INLINE const float *add_row(const struct call *call, int row) {
+  return call->add + (size_t)row * padded(call->add_width);
+}
 
 // Runs a task whose items are the job's rows. A few rows are not worth waking a thread for.
 INLINE void for_each_row(const struct job *job, task_fn *task) {
@@ -118,10 +146,11 @@ INLINE void for_each_row(const struct job *job, task_fn *task) {
 }
 
 void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out);
-void plan_attention(struct runtime *runtime, const struct slice *slices, int count);
+void plan_attention(struct runtime *runtime, enum reach reach, const struct slice *slices,
+                    int count);
 
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
-task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows;
+task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows;
 void run_product(const struct job *job);
 void run_attention(const struct job *job);
 void run_full_attention(const struct job *job);

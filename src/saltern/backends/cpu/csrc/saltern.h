@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 6 };
+enum { ABI_VERSION = 7 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -34,7 +34,7 @@ enum op {
   OP_EMBED,
   OP_RMS_NORM,
   OP_LINEAR,
-  OP_SWIGLU,
+  OP_GLU,  // a gate and its up as one product
   OP_ANGLES,
   OP_ATTENTION,
   OP_WANTED,
@@ -45,9 +45,12 @@ enum op {
   OP_LAYER_NORM,
   OP_POOL,
   OP_FULL_ATTENTION,
+  OP_SOFT_CAP,
 };
 
 enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
+
+enum gating { GATING_SILU, GATING_GELU_TANH, GATING_CLAMPED };
 
 enum pooling {
   POOL_FIRST,
@@ -62,18 +65,23 @@ enum pooling {
 struct call {
   float *out;
   const float *in;
-  const float *add;    // linear: rows to add; attention: the angles; join, gate: the second rows
+  // linear, rms_norm: rows to add; attention: the angles, if any; join, gate: the second rows
+  const float *add;
   const char *matrix;  // packed
   // linear: the bias; rms_norm: the weight; layer_norm: the weight, then the bias, each in whole
-  // vectors; angles: the frequencies; add_positions, add_types: the table
+  // vectors; angles: the frequencies; add_positions, add_types: the table; attention: the sinks
   const float *vector;
   const float *query_norm, *key_norm;
   int32_t op, format;
-  int32_t in_width, out_width;
-  int32_t wanted_only;  // runs on the wanted rows, not on all
-  int32_t layer, window;
-  int32_t variant;  // linear: the activation; pool: the pooling
+  int32_t in_width, out_width, add_width;
+  int32_t wanted_only;    // runs on the wanted rows, not on all
+  int32_t layer, window;  // layers with a window are numbered apart from those without
+  int32_t variant;        // linear: the activation; glu, gate: the gating; pool: the pooling
   float epsilon;
+  // embed, angles: of the results; attention: of the scores, besides 1 / sqrt(head_dim);
+  // a clamped gating: its alpha
+  float scale;
+  float limit;  // soft_cap: the cap; attention: the scores' cap, or 0; a clamped gating: its limit
 };
 
 // The sizes that stay fixed while a model is loaded.
@@ -85,13 +93,17 @@ struct shape {
   int32_t token_types, learned_positions;  // the rows of those tables, or 0
   // The row that a first token takes. If not 0, the one before is padding's row and its token id.
   int32_t first_position;
+  // `layers` leaves out those with a window, whose blocks are numbered from `blocks` on.
+  int32_t window_layers, window_blocks;
+  int32_t window;  // the widest
 };
 
 struct slice {
   const int32_t *tokens, *blocks;
-  const int32_t *types;  // one per token, or NULL for zeros
+  const int32_t *types;          // one per token, or NULL for zeros
+  const int32_t *window_blocks;  // entries before the first row's window are not read
   int32_t token_count, block_count;
-  int32_t start, stop, wanted, unused;
+  int32_t start, stop, wanted, window_block_count;
 };
 
 struct draw {
@@ -137,10 +149,11 @@ EXPORT void saltern_pack(struct pool *pool, int32_t format, const float *weights
 EXPORT void saltern_pack_blocks(struct pool *pool, int32_t format, const struct blocks *blocks,
                                 int32_t outputs, int32_t inputs, char *packed);
 
-EXPORT size_t saltern_kv_bytes_per_token(const struct shape *shape);
+EXPORT size_t saltern_kv_bytes_per_token(const struct shape *shape);  // in one layer
 EXPORT size_t saltern_workspace_bytes(const struct shape *shape);
 // Lays a runtime out in `workspace`, which is zeroed and page-aligned. The caller keeps every
-// argument alive. The last call's output is the logits, or an encoder's result.
+// argument alive. `kv` holds the blocks, then the window blocks. The last call's output is the
+// logits, or an encoder's result.
 EXPORT struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
                                        const struct call *calls, int32_t call_count, char *kv,
                                        char *workspace);

@@ -2,7 +2,8 @@
 #include "attention.h"
 #include "elementary.h"
 
-// Copies one head to `out`, normalized if there is a weight for that, and rotated.
+// Copies one head to `out`, normalized if there is a weight for that, and rotated as far as the
+// angles go.
 static void place_head(const struct call *call, const float *head, const float *norm,
                        const float *angles, int head_dim, float *restrict out) {
   float normalized[MAX_HEAD_DIM];
@@ -10,7 +11,8 @@ static void place_head(const struct call *call, const float *head, const float *
     rms_normalize(head, norm, call->epsilon, head_dim, normalized);
     head = normalized;
   }
-  int half = head_dim / 2;
+  const int half = call->add_width / 2;
+  for (int i = 2 * half; i < head_dim; i++) out[i] = head[i];
   for (int i = 0; i < half; i++) {
     float cosine = angles[i], sine = angles[half + i];
     out[i] = head[i] * cosine - head[half + i] * sine;
@@ -50,11 +52,13 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
   const struct shape *shape = &runtime->shape;
   const struct call *call = job->call;
   const int head_dim = shape->head_dim, dims = padded_head(shape);
-  const float score_scale = LOG2_E / sqrtf((float)head_dim);  // scores are powers of two
+  const enum reach reach = reach_of(shape, call);
+  // Scores are powers of two.
+  const float score_scale = LOG2_E / sqrtf((float)head_dim) * call->scale;
   float placed[MAX_HEAD_DIM] = {0};
   for (int r = begin; r < end; r++) {
     const struct row *row = &runtime->rows[r];
-    const float *head = in_row(call, r), *angles = call->add + (size_t)r * padded(head_dim);
+    const float *head = in_row(call, r), *angles = call->add ? add_row(call, r) : NULL;
     for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads;
          at++, head += head_dim) {
       place_head(call, head, call->query_norm, angles, head_dim, placed);
@@ -62,7 +66,8 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
       to_fixed(placed, head_dim, step, runtime->queries + at * dims, dims);
       runtime->query_steps[at] = step * score_scale;
     }
-    char *page = page_at(runtime, row->blocks, row->position / PAGE_TOKENS, call->layer, 0);
+    char *page = page_at(shape, &runtime->caches[reach], row->blocks[reach],
+                         row->position / PAGE_TOKENS, call->layer, 0);
     for (int h = 0; h < shape->kv_heads; h++, head += head_dim, page += page_bytes(shape)) {
       place_head(call, head, call->key_norm, angles, head_dim, placed);
       store_key(shape, placed, page, row->position % PAGE_TOKENS);
