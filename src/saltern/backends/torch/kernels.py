@@ -17,10 +17,10 @@ from saltern.backends.torch.step import Paging, Step
 class Linear:
     """A matrix of [outputs, inputs]. Those of experts are stacked: [experts, outputs, inputs]."""
 
-    # In float32, bfloat16 or float16, as `Kernels.prepare` left it. An input is rounded to that.
+    # In float32, bfloat16 or float16. A kernel may round its input to that.
     weight: torch.Tensor
     bias: torch.Tensor | None = None  # float32 [..., outputs]
-    # Only for experts in MXFP4: uint8 [..., outputs, inputs / 32], each the factor 2 ** (byte - 127).
+    # For experts in MXFP4: uint8 [..., outputs, inputs / 32], each the factor 2 ** (byte - 127).
     # `weight` is then uint8 [..., outputs, inputs / 2]: E2M1 numbers, the low nibble first.
     scales: torch.Tensor | None = None
 
@@ -78,13 +78,13 @@ class Kernels(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights, and of activations that only feed a product."""
+        """Of activations that only feed a product, and on a GPU of the weights."""
 
     @property
     def kv_dtype(self) -> torch.dtype: ...
 
-    def prepare(self, weight: torch.Tensor) -> torch.Tensor:
-        """Lay out a matrix for `linear` and `gated`, once. Experts' matrices stay as they are."""
+    def prepare(self, matrix: Linear) -> Linear:
+        """Lay out a matrix, or a stack of experts' matrices, for these kernels. Called once."""
 
     def rms_norm(
         self, x: torch.Tensor, norm: Scale, add: torch.Tensor | None = None
