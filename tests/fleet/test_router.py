@@ -437,16 +437,19 @@ def test_the_manual_lists_every_option():
     assert [each.flag for each in RouteOptions.describe() if f"`{each.flag}" not in MANUAL] == []
 
 
-def test_only_an_equal_fingerprint_continues_a_stream(site, start, relay_to, tmp_path):
+def test_only_an_equal_fingerprint_continues_a_stream(site, start, relay_to, tmp_path, caplog):
     """It leaves the second engine with other weights."""
     relay = relay_to(site.one)
     router = start(relay.address, site.two.grpc, failover_timeout=0.3)
     update = site.two.http.post("/update_weights", json={"path": str(make_tiny(tmp_path, seed=9))})
     fingerprint = update.raise_for_status().json()["system_fingerprint"]
     wait_for(lambda: fingerprint in router.nodes()[1].detail)
-    relay.strike_after(9000, relay.cut)
 
     with client_of(router) as http:
+        newcomer = relay_to(site.two).address
+        assert fingerprint in http.post("/nodes/add", json={"url": newcomer}).text
+        assert f"The engine {newcomer}" not in caplog.text and len(router.nodes()) == 2
+        relay.strike_after(9000, relay.cut)
         body = {"prompt": "a", "n": 4, "max_tokens": 400, "ignore_eos": True}
         assert "No engine with the fingerprint" in http.post("/v1/completions", json=body).text
         assert [node.requests for node in router.nodes()] == [1, 0]

@@ -100,7 +100,7 @@ def test_it_is_described_with_no_claim_of_exactness_and_no_proxy(client, mock, m
 
     found, load = run(client.describe()), run(client.load())
 
-    assert (found.exact, found.info.fingerprint, found.info.max_model_len) == (False, "", 99)
+    assert (found.extended, found.info.fingerprint, found.info.max_model_len) == (False, "", 99)
     assert (found.model, found.tokenizer, found.role) == ("m", "a/m", "aggregated")
     assert (load.running_requests, load.total_kv_blocks, load.kv_block_size) == (3, 8, 2)
 

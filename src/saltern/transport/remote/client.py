@@ -39,7 +39,7 @@ class Description:
     tokenizer: str  # the model's id, which may lead to its files
     instance_id: str
     role: Role
-    exact: bool  # it is saltern, so it takes every setting and can resume with the same bits
+    extended: bool  # it is saltern, so it takes every setting and can continue an answer
     capabilities: schema.Message = field(default=None, repr=False, compare=False)
 
 
@@ -77,7 +77,7 @@ class RemoteEngine:
             tokenizer=model.model_id or name,
             instance_id=server.instance_id,
             role=_ROLES.get(server.engine_role, "aggregated"),
-            exact=info is not None,
+            extended=info is not None,
             capabilities=model.generation,
         )
         return self._description
@@ -93,7 +93,7 @@ class RemoteEngine:
         message = schema.GenerateRequest(request_id=call_id or uuid.uuid4().hex, model=server.model)
         deltas = (
             self._extended(message, request)
-            if server.exact
+            if server.extended
             else self._plain(message, request, server)
         )
         accepted, unfinished = False, request.open_choices
@@ -118,7 +118,7 @@ class RemoteEngine:
     async def events(self) -> AsyncGenerator[EventPage, None]:
         """A snapshot of the cache, and then its changes until EngineLost. Call again after that."""
         server = await self.describe()
-        pages = self._extended_events() if server.exact else self._plain_events()
+        pages = self._extended_events() if server.extended else self._plain_events()
         try:
             async with aclosing(pages):
                 async for page in pages:
@@ -142,7 +142,7 @@ class RemoteEngine:
             running_requests=load.running_requests,
             queued_requests=load.queued_requests,
             used_kv_blocks=load.used_kv_blocks,
-            cached_kv_blocks=int(cached) if server.exact else 0,
+            cached_kv_blocks=int(cached) if server.extended else 0,
             total_kv_blocks=load.total_kv_blocks,
             kv_block_size=server.info.block_size,
             kv_sessions=load.active_kv_sessions,

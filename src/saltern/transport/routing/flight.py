@@ -91,7 +91,7 @@ class Flight:
     def _candidates(self) -> list[Node]:
         nodes = self._fleet.pool.usable(self._fingerprint)
         if self._has_output:
-            nodes = [each for each in nodes if each.description and each.description.exact]
+            nodes = [each for each in nodes if each.extended]
         return nodes
 
     def _next_try(self) -> Request:
@@ -138,7 +138,7 @@ class Flight:
         self, node: Node, booking: Booking, request: Request
     ) -> AsyncGenerator[Delta, None]:
         unfinished, checked = request.open_choices, False
-        if request.probe and not (node.description and node.description.exact):
+        if request.probe and not node.extended:
             request = replace(request, probe=False, priority=0)  # it may be able to take neither
         try:
             async with aclosing(node.engine.generate(request)) as deltas:
@@ -186,7 +186,7 @@ class Flight:
             logger.error("Request %a has been given up. %s", self._request.id, error)
             message = f"{self._losses} engines in a row were lost while they computed this request."
             raise EngineError(message) from None
-        if self._has_output and not (node.description and node.description.exact):
+        if self._has_output and not node.extended:
             raise EngineLost("The engine was lost, and only saltern can continue an answer.")
         self._fleet.board.count("resumed_requests")
         logger.info("Request %a has lost the engine %s.", self._request.id, node.address)

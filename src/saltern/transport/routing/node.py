@@ -48,6 +48,10 @@ class Node:
         return self.description.role
 
     @property
+    def extended(self) -> bool:
+        return self.description is not None and self.description.extended
+
+    @property
     def state(self) -> NodeState:
         return "down" if self.trouble else "refused" if self.refusal else "up"
 

@@ -68,6 +68,12 @@ class Pool:
             await engine.aclose()
         if role not in (None, known.role):
             raise InvalidOption(f"The engine {engine.address} has the role {known.role}.")
+        # Before it joins: one that registers itself asks every second, and would fill the log.
+        refusal = self._unfit(known.role, known)
+        if self.served is not None and self.usable(self.served.info.fingerprint):
+            refusal = refusal or self._other_fingerprint(known)
+        if refusal:
+            raise InvalidOption(f"The engine {engine.address} cannot be used. {refusal}")
         new = self._find(engine.address) is None
         node = self.join(address, known.role)
         try:
@@ -121,7 +127,7 @@ class Pool:
             and not node.trouble
             and known.info.fingerprint == fingerprint
             and (known.role == "prefill") == prefill
-            and not (node.refusal and self._unfit(node, known))
+            and not (node.refusal and self._unfit(node.asked_role, known))
         ]
 
     def why_none(self) -> str:
@@ -137,7 +143,9 @@ class Pool:
             self._choose()
             for node in self.members:
                 if (known := node.description) is not None:
-                    node.refusal = self._unfit(node, known) or self._other_bits(known)
+                    node.refusal = self._unfit(node.asked_role, known) or self._other_fingerprint(
+                        known
+                    )
                 self._note_state(node)
             if before and self.served and before.info.fingerprint != self.served.info.fingerprint:
                 logger.warning("The fingerprint is now %s.", self.served.info.fingerprint)
@@ -162,7 +170,7 @@ class Pool:
             node: known
             for node in self.members
             if (known := node.description) and known.role != "prefill"
-            if not self._unfit(node, known)
+            if not self._unfit(node.asked_role, known)
         }
         working = [known for node, known in fit.items() if not node.trouble]
         if not working:
@@ -181,21 +189,21 @@ class Pool:
         )
         self.served = replace(lead, info=info)
 
-    def _unfit(self, node: Node, known: Description) -> str:
+    def _unfit(self, asked_role: Role, known: Description) -> str:
         info, served = known.info, self.served
         if info.kind != "generator":
             return "It serves an encoder, and a router only generates."
-        if (node.asked_role == "prefill") != (known.role == "prefill"):
+        if (asked_role == "prefill") != (known.role == "prefill"):
             flag = "--prefill" if known.role == "prefill" else "--engine"
             return f"Its role is {known.role}, so it belongs under {flag}."
-        if known.exact and self.vocab_size not in (None, info.vocab_size):
+        if known.extended and self.vocab_size not in (None, info.vocab_size):
             return f"Its vocabulary has {info.vocab_size} tokens, not {self.vocab_size}."
-        same_bits = served and known.exact and info.fingerprint == served.info.fingerprint
-        if served and not same_bits and known.model != served.model:
+        same_weights = served and known.extended and info.fingerprint == served.info.fingerprint
+        if served and not same_weights and known.model != served.model:
             return f"It serves the model {known.model!a}, not {served.model!a}."
         return ""
 
-    def _other_bits(self, known: Description) -> str:
+    def _other_fingerprint(self, known: Description) -> str:
         if self.served is None or known.info.fingerprint == self.served.info.fingerprint:
             return ""
         return (
