@@ -60,7 +60,8 @@ class RoutedServer(HttpServer):
         self._facts: tuple[object, ...] = ()  # that the routes were made from
         self._loop: asyncio.AbstractEventLoop | None = None
         route = dataclasses.replace(route, engine_key=route.engine_key or options.admin_key)
-        self.engine = RoutingEngine(route, self._stale.set)
+        # A request on another loop may be the first to learn of a loss.
+        self.engine = RoutingEngine(route, lambda: self.call_soon(self._stale.set))
         self.engine.nodes.on_added = self._refresh
         self.engine.nodes.held_up = "The router has no model to serve yet."
         self._prepared = None if model is None else self._prepare(model)
