@@ -1,13 +1,17 @@
 // Runs a small random model in every portable format, and prints a checksum of each result.
 // It is linked against one tier's library, so it also runs where there is no Python: under QEMU.
+#define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "saltern.h"
 
 enum { VOCAB = 96, HIDDEN = 256, HEADS = 3, HEAD_DIM = 40, QKV = (HEADS + 2) * HEAD_DIM };
 enum { MIXED = HEADS * HEAD_DIM, INNER = 512, ROWS = 70, TOKENS = 300, BLOCKS = 19, DRAWS = 16 };
+enum { EXPERTS = 5, CHOSEN = 2, UNCHOSEN = 2, EXPERT_INNER = 256 };
 
 static uint64_t state = 1, checksum;
 static struct pool *pool;
@@ -59,6 +63,11 @@ static const char *matrix(int format, int outputs, int inputs) {
   char *packed = zeros(size);
   if (format <= FORMAT_INT4) {
     saltern_pack(pool, format, make_weights(count, 0.15f), outputs, inputs, packed);
+  } else if (format == FORMAT_MXFP4) {
+    uint8_t *exponents = bytes(count / 32, 3);
+    for (int i = 0; i < count / 32; i++) exponents[i] += 119;
+    const struct blocks blocks = {.quants = bytes(count / 2, 255), .exponents = exponents};
+    saltern_pack_blocks(pool, format, &blocks, outputs, inputs, packed);
   } else {
     int five = format == FORMAT_Q5_0 || format == FORMAT_Q5_1 || format == FORMAT_Q5_K;
     int mask = format == FORMAT_Q8_0 ? 255 : format == FORMAT_Q6_K ? 63 : five ? 31 : 15;
@@ -75,7 +84,7 @@ static const char *matrix(int format, int outputs, int inputs) {
 }
 
 static struct call calls[24];
-static int call_count;
+static int call_count, renormalize;
 
 // Appends a call that reads the output of `from`.
 static struct call *append(int op, const struct call *from, int width) {
@@ -123,6 +132,33 @@ static void record_product(int format) {
   product(OP_LINEAR, embedded, VOCAB, format);
 }
 
+// One expert's weights are made unreadable, so that the program would crash on touching them.
+static struct call *grouped(int op, const struct call *from, int width, int format) {
+  const int outputs = op == OP_EXPERT_GLU ? 2 * width : width;
+  struct call *call = append(op, from, width);
+  call->format = format;
+  call->matrix = matrix(format, EXPERTS * outputs, from->out_width);
+  call->vector = floats(EXPERTS * outputs, 0.1f);
+  const size_t size = saltern_packed_bytes(format, outputs, from->out_width),
+               page = sysconf(_SC_PAGESIZE), start = (size_t)call->matrix + UNCHOSEN * size,
+               first = (start + page - 1) / page, end = (start + size) / page;
+  if (first < end && mprotect((void *)(first * page), (end - first) * page, PROT_NONE)) exit(3);
+  return call;
+}
+
+static void record_experts(int format) {
+  call_count = 0;
+  struct call *x = append(OP_EMBED, NULL, HIDDEN);
+  x->format = format, x->matrix = matrix(format, VOCAB, HIDDEN);
+  struct call *router = product(OP_LINEAR, x, EXPERTS, FORMAT_F32);
+  ((float *)router->vector)[UNCHOSEN] = -100;
+  struct call *y = grouped(OP_EXPERT_GLU, x, EXPERT_INNER, format);
+  y->add = router->out, y->add_width = EXPERTS;
+  y = append(OP_MIX, grouped(OP_EXPERT_LINEAR, y, HIDDEN, format), HIDDEN);
+  y->add = x->out, y->add_width = HIDDEN;
+  product(OP_LINEAR, y, VOCAB, format);
+}
+
 // Every activation in turn, around attention over whole inputs.
 static void record_encoder(int format, int pooling) {
   call_count = 0;
@@ -159,7 +195,8 @@ static void run_encoder(int first_length) {
 
 // Steps grow from one row to ROWS.
 static void run_calls(int length) {
-  const struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
+  struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
+  shape.experts = EXPERTS, shape.chosen = CHOSEN, shape.renormalize = renormalize;
   struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count,
                                             zeros(saltern_kv_bytes_per_token(&shape) * 16 * BLOCKS),
                                             zeros(saltern_workspace_bytes(&shape)));
@@ -201,7 +238,7 @@ static void run_calls(int length) {
 
 int main(void) {
   pool = saltern_pool_open(2);
-  for (int format = FORMAT_FIXED16; format <= FORMAT_Q4_K; format++) {
+  for (int format = FORMAT_FIXED16; format <= FORMAT_MXFP4; format++) {
     if (format == FORMAT_BF16_DOT) continue;
     record_model(format), run_calls(format == FORMAT_FIXED16 ? TOKENS : 28);
     record_product(format), run_calls(TOKENS);
@@ -213,6 +250,9 @@ int main(void) {
     run_encoder(pooling == POOL_MEAN ? TOKENS - 9 : 21);
   }
   printf("encoders: %016llx\n", (unsigned long long)checksum);
+  const int expert_formats[] = {FORMAT_FIXED16, FORMAT_INT8, FORMAT_INT4, FORMAT_MXFP4};
+  for (int i = 0; i < 4; i++) renormalize = i % 2, record_experts(expert_formats[i]), run_calls(64);
+  printf("experts: %016llx\n", (unsigned long long)checksum);
   make_weights = spikes;
   record_product(FORMAT_FIXED16), run_calls(TOKENS);
   printf("spikes: %016llx\n", (unsigned long long)checksum);

@@ -18,6 +18,7 @@ ASKED = os.environ.get("SANITIZE_TIERS", available_tiers()[-1])
 TESTS = (  # none of them imports torch, which would take longer than they do
     "tests/backends/test_capacity.py",
     "tests/backends/test_encoder.py",
+    "tests/backends/test_experts.py",
     "tests/backends/test_kernels.py",
     "tests/backends/test_sampler.py",
     "tests/backends/test_portable.py::test_each_tier_gives_the_same_bits_in_every_format",

@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 7  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 8  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -35,6 +35,7 @@ class Format(enum.IntEnum):
     Q6_K = 13
     Q5_K = 14
     Q4_K = 15
+    MXFP4 = 16
 
 
 class Op(enum.IntEnum):
@@ -53,6 +54,9 @@ class Op(enum.IntEnum):
     POOL = 12
     FULL_ATTENTION = 13
     SOFT_CAP = 14
+    EXPERT_GLU = 15
+    EXPERT_LINEAR = 16
+    MIX = 17
 
 
 # In the order of `enum activation`, `enum gating` and `enum pooling`.
@@ -80,11 +84,12 @@ class Shape(ctypes.Structure):
         *_fields(c_int32, "max_slices max_rows max_wanted block_size blocks"),
         *_fields(c_int32, "bidirectional token_types learned_positions first_position"),
         *_fields(c_int32, "window_layers window_blocks window"),
+        *_fields(c_int32, "experts chosen renormalize"),
     )
 
 
 class Blocks(ctypes.Structure):
-    _fields_ = tuple(_fields(c_void_p, "quants scales offsets sub_scales sub_offsets"))
+    _fields_ = tuple(_fields(c_void_p, "quants scales offsets sub_scales sub_offsets exponents"))
 
 
 # These three are built on every step, and `struct` builds them faster than ctypes does.

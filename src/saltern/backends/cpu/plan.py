@@ -27,7 +27,7 @@ class Plan:
         self._calls = recorder.calls
         self._layers = recorder.layers
         self._vocab_size, self._token_types = recorder.vocab_size, recorder.token_types
-        self._positions = recorder.positions
+        self._positions, self._routing = recorder.positions, recorder.routing
         self.weights = list(dict.fromkeys(w for call in self._calls for w in call.weights))
         sizes = (weight.size_bytes(kernels) for weight in self.weights)
         *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
@@ -55,6 +55,8 @@ class Plan:
             learned_positions=positions.table.shape[0] if positions else 0,
             first_position=positions.first if positions else 0,
         )
+        if self._routing:
+            shape.experts, shape.chosen, shape.renormalize = self._routing
         if capacity:
             shape.max_slices, shape.max_rows = capacity.max_slices, capacity.max_rows
             shape.max_wanted = capacity.max_wanted
@@ -71,7 +73,7 @@ class Plan:
 
         def size_bytes(buffer: Buffer) -> int:
             rows = capacity.max_wanted if buffer.wanted_only else capacity.max_rows
-            return 4 * rows * abi.padded(buffer.width)
+            return 4 * rows * buffer.fan * abi.padded(buffer.width)
 
         for call in self._calls:
             size = size_bytes(call.out)
@@ -136,4 +138,5 @@ class Plan:
             facts += (head_dim, self._positions.first)
         elif all(2 * len(rope.frequencies) != head_dim for rope in self._frequencies):
             facts += (head_dim, "unrotated")  # since no frequencies imply the size of a head
+        facts += self._routing or ()
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -1,11 +1,13 @@
 """Which format each weight is packed in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from saltern.backends.cpu.abi import Format
 from saltern.backends.ops import Matrix
-from saltern.contracts.errors import InvalidOption
+from saltern.contracts.errors import InvalidOption, ModelError
 from saltern.formats.blocks import BLOCK_TYPES
+from saltern.formats.mxfp4 import MXFP4
 from saltern.formats.tensor import Tensor
 
 
@@ -16,6 +18,8 @@ class Precision:
     portable: bool  # if so, the BF16 dot instruction, with its own rounding, is not used
 
     def format_of(self, part: Tensor, matrix: Matrix) -> Format:
+        if part.dtype == MXFP4:  # only experts are, so the option still has the rest to work on
+            return Format.MXFP4
         if part.dtype in BLOCK_TYPES:
             if self.quantization != "none":
                 raise InvalidOption(
@@ -33,3 +37,17 @@ class Precision:
         if bf16_dot and not self.portable and part.dtype == "BF16":
             return Format.BF16_DOT
         return Format[part.dtype] if part.keep_values else Format.FIXED16
+
+    def shared(self, sides: Sequence[Matrix]) -> Format:
+        """The format of matrices that run as one product, such as a layer's experts."""
+        found: dict[Format, Tensor] = {}
+        for side in sides:
+            for part in side.parts:
+                found.setdefault(self.format_of(part, side), part)
+        if len(found) > 1:
+            one, other, *_ = found.values()
+            raise ModelError(
+                f"{one.path}: tensor {one.name} is {one.dtype}, but {other.name} is {other.dtype}. "
+                "They are multiplied together, so export them in one type."
+            )
+        return next(iter(found))

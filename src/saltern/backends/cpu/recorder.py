@@ -11,6 +11,7 @@ from saltern.backends.ops import (
     Activation,
     Attention,
     Clamped,
+    Experts,
     Gating,
     LayerNorm,
     Matrix,
@@ -31,6 +32,7 @@ class Buffer:
 
     width: int
     wanted_only: bool = False
+    fan: int = 1  # its rows for each row of the step: one for each chosen expert
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +70,7 @@ class Recorder:
     vocab_size: int = 0
     token_types: int = 0
     positions: Positions | None = None
+    routing: tuple[int, int, bool] | None = None  # every layer's experts, chosen and renormalize
     _angles: dict[Rope, Buffer] = field(default_factory=dict)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Buffer:
@@ -139,6 +142,23 @@ class Recorder:
         )
         return self._add(with_gating(call, gating))
 
+    def experts(self, x: Buffer, experts: Experts, add: Buffer) -> Buffer:
+        each, router = experts.experts, experts.router
+        routing = (len(each), experts.chosen, experts.renormalize)
+        assert self.routing in (None, routing) and 0 < experts.chosen <= len(each) == router.outputs
+        assert (add.width, add.wanted_only) == (each[0].down.outputs, x.wanted_only)
+        self.routing = routing
+        # Rounding the router would change which experts run, so its values stay as they are.
+        call = self._product(Op.LINEAR, x, [router], Format[router.parts[0].dtype])
+        logits = self._add(call)
+        gates = [side for one in each for side in (one.gate, one.up)]
+        call = self._grouped(Op.EXPERT_GLU, x, gates, experts)
+        inner = self._add(with_gating(replace(call, add=logits), experts.gating))
+        downs = [one.down for one in each]
+        results = self._add(self._grouped(Op.EXPERT_LINEAR, inner, downs, experts))
+        out = Buffer(add.width, x.wanted_only)
+        return self._add(RecordedCall(op=Op.MIX, out=out, source=results, add=add))
+
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         out = Buffer(x.width, x.wanted_only)
         return self._add(
@@ -206,23 +226,37 @@ class Recorder:
         vector = PackedVector(Stack(((table,),)))
         return self._add(RecordedCall(op=op, out=Buffer(x.width), source=x, vector=vector))
 
-    def _product(self, op: Op, x: Buffer, sides: Sequence[Matrix]) -> RecordedCall:
+    def _product(
+        self,
+        op: Op,
+        x: Buffer,
+        sides: Sequence[Matrix],
+        format: Format | None = None,
+        matrices: int = 1,
+    ) -> RecordedCall:
         assert all(side.inputs == x.width for side in sides)
         biases = tuple(side.biases for side in sides)
         return RecordedCall(
             op=op,
             out=Buffer(sides[0].outputs, x.wanted_only),
             source=x,
-            matrix=self._packed(sides),
-            vector=PackedVector(Stack(biases)) if any(biases) else None,
+            matrix=self._packed(sides, format, matrices),
+            vector=PackedVector(Stack(biases, matrices)) if any(biases) else None,
         )
+
+    def _grouped(self, op: Op, x: Buffer, sides: list[Matrix], experts: Experts) -> RecordedCall:
+        assert len({(side.outputs, bool(side.biases)) for side in sides}) == 1
+        call = self._product(op, x, sides, matrices=len(experts.experts))
+        return replace(call, out=replace(call.out, fan=experts.chosen))
 
     def _formats(self, *sides: Matrix) -> set[Format]:
         return {self.precision.format_of(part, side) for side in sides for part in side.parts}
 
-    def _packed(self, sides: Sequence[Matrix]) -> PackedMatrix:
-        (format,) = self._formats(*sides)
-        return PackedMatrix(Stack(tuple(side.parts for side in sides)), format)
+    def _packed(
+        self, sides: Sequence[Matrix], format: Format | None = None, matrices: int = 1
+    ) -> PackedMatrix:
+        stack = Stack(tuple(side.parts for side in sides), matrices)
+        return PackedMatrix(stack, self.precision.shared(sides) if format is None else format)
 
     def _angles_of(self, rope: Rope) -> Buffer:
         """Layers with the same frequencies share one computation of the sines and cosines."""

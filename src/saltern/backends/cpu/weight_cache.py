@@ -50,7 +50,8 @@ def map_weights(
 ) -> MappedWeights:
     """Map the packed weights, packing them first if the cache, or else `folder`, lacks them."""
     size_bytes = sum(weight.size_bytes(pool.kernels) for weight in weights)
-    files = sorted({tensor.path for weight in weights for tensor in weight.stack.tensors})
+    tensors = (tensor for weight in weights for tensor in weight.stack.tensors)
+    files = sorted({path for tensor in tensors for path in tensor.paths})
     path = (folder or cache_folder()) / f"{_layout_digest(weights, files).hex()[:32]}.pack"
     stamp = _stamp(files)
     try:

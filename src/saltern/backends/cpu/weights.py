@@ -13,6 +13,7 @@ from saltern.backends.cpu import abi
 from saltern.backends.cpu.library import ThreadPool
 from saltern.contracts.errors import ModelError
 from saltern.formats.blocks import BLOCK_TYPES
+from saltern.formats.mxfp4 import MXFP4
 from saltern.formats.tensor import Tensor
 
 _CHUNK_BYTES = 4 << 20  # of float32 at a time, so that packing needs little memory
@@ -25,11 +26,12 @@ class Stack:
     """Tensors joined along their first axis, and padded with zeros to whole panels."""
 
     sides: tuple[tuple[Tensor, ...], ...]  # one, or a gate and its up, each padded by itself
+    matrices: int = 1  # the sides are those of so many experts, one after the other
 
     @property
     def rows(self) -> int:
         side_rows = sum(part.shape[0] for part in self.sides[0])
-        return abi.padded(side_rows * len(self.sides), abi.WIDTH_UNIT)
+        return self.matrices * abi.padded(side_rows * len(self.sides) // self.matrices)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -38,9 +40,10 @@ class Stack:
     def read(self, start: int, stop: int, reader: Callable[[Tensor, int, int], Arrays]) -> Arrays:
         """Read rows that are not all padding."""
         joined: Arrays = {}
-        for number, side in enumerate(self.sides):
-            offset = number * self.rows // len(self.sides)
-            for part in side:
+        side_rows = self.rows // len(self.sides)
+        for number in range(start // side_rows, -(-stop // side_rows)):
+            offset = number * side_rows
+            for part in self.sides[number]:
                 first, last = max(start, offset), min(stop, offset + part.shape[0])
                 arrays = reader(part, first - offset, last - offset) if first < last else {}
                 for name, array in arrays.items():
@@ -57,6 +60,9 @@ def _floats(tensor: Tensor, start: int, stop: int) -> Arrays:
 
 
 def _blocks(tensor: Tensor, start: int, stop: int) -> Arrays:
+    if tensor.dtype == MXFP4:
+        rows = tensor.read_mxfp4(start, stop)
+        return {"quants": rows.codes, "exponents": rows.exponents}
     blocks = tensor.read_blocks(start, stop)
     arrays: dict[str, npt.NDArray[Any] | None] = {
         "quants": blocks.quants,
@@ -95,7 +101,7 @@ class PackedMatrix:
             stop = min(start + chunk_rows, rows)
             size = (stop - start, self.inputs)
             packed = ctypes.create_string_buffer(kernels.saltern_packed_bytes(self.format, *size))
-            if self.stack.sides[0][0].dtype in BLOCK_TYPES:
+            if self.stack.sides[0][0].dtype in (*BLOCK_TYPES, MXFP4):
                 arrays = self.stack.read(start, stop, _blocks)
                 blocks = abi.Blocks(**{name: array.ctypes.data for name, array in arrays.items()})
                 source = ctypes.byref(blocks)

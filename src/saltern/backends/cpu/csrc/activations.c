@@ -41,27 +41,31 @@ INLINE void round_block(struct layout layout, const float *values, float step,
 }
 
 // One block is a long chain of dependent instructions, so each stage is done for several at once.
-void prepare_block_rows(const void *context, int begin, int end, int thread) {
-  const struct job *job = context;
+void prepare_block_row(const struct job *job, const float *in, int row) {
   const struct layout layout = layout_of(job->call->format);
   const int inputs = job->call->in_width;
   const size_t stride = operand_stride(job);
   _Alignas(VECTOR_BYTES) float values[GROUP + 1];
   float steps[GROUP / BLOCK];
-  for (int row = begin; row < end; row++) {
-    struct activations *out = (struct activations *)job->runtime->operand + row;
-    for (int start = 0; start < inputs; start += GROUP) {
-      const int blocks = divide_up(min_int(GROUP, inputs - start), BLOCK);
-      for (int k = 0; k < blocks * BLOCK; k += LANES)
-        vf_store(values + k, vf_load_below(in_row(job->call, row), start + k, inputs, 0));
-      values[blocks * BLOCK] = 0;
-      for (int i = 0; i < blocks && is_rotated(job->call->format); i++)
-        rotate_block(values + i * BLOCK, ACTIVATION_ROTATION, values + i * BLOCK);
-      for (int i = 0; i < blocks; i++) steps[i] = block_step(layout, values + i * BLOCK);
-      for (int i = 0; i < blocks; i++, out += stride) {
-        __builtin_prefetch(out + FETCH_AHEAD_ROWS, 1);
-        round_block(layout, values + i * BLOCK, steps[i], out);
-      }
+  struct activations *out = (struct activations *)job->runtime->operand + row;
+  for (int start = 0; start < inputs; start += GROUP) {
+    const int blocks = divide_up(min_int(GROUP, inputs - start), BLOCK);
+    for (int k = 0; k < blocks * BLOCK; k += LANES)
+      vf_store(values + k, vf_load_below(in, start + k, inputs, 0));
+    values[blocks * BLOCK] = 0;
+    for (int i = 0; i < blocks && is_rotated(job->call->format); i++)
+      rotate_block(values + i * BLOCK, ACTIVATION_ROTATION, values + i * BLOCK);
+    for (int i = 0; i < blocks; i++) steps[i] = block_step(layout, values + i * BLOCK);
+    for (int i = 0; i < blocks; i++, out += stride) {
+      __builtin_prefetch(out + FETCH_AHEAD_ROWS, 1);
+      round_block(layout, values + i * BLOCK, steps[i], out);
     }
   }
+}
+
+void copy_block_row(const struct job *job, int from, int to) {
+  struct activations *block = (struct activations *)job->runtime->operand;
+  const size_t stride = operand_stride(job);
+  for (int left = divide_up(job->call->in_width, BLOCK); left; left--, block += stride)
+    block[to] = block[from];
 }

@@ -123,6 +123,18 @@ static void copy_block(struct layout layout, const struct blocks *from, size_t a
   if (layout.offsets) panel[place.offsets + lane] = (char)from->sub_offsets[at];
 }
 
+// The quants are twice the values, so the scale is half. That makes zeros of the blocks with the
+// two lowest exponents, whose weights are below 1e-37.
+static void copy_coded_block(struct layout layout, const struct blocks *from, size_t at,
+                             char *panel, struct block_place place, int lane) {
+  const uint8_t *pairs = from->quants + at * BLOCK / 2;
+  uint8_t codes[BLOCK];
+  for (int i = 0; i < BLOCK / 2; i++)
+    codes[2 * i] = pairs[i] & 15, codes[2 * i + 1] = pairs[i] >> 4;
+  put_quants(stored_bits(layout), codes, panel + place.quants, lane);
+  panel[place.scales + 4 * lane] = (char)max_int(from->exponents[at] - 1, 0);
+}
+
 static void copy_panels(const void *context, int begin, int end, int thread) {
   const struct packing *packing = context;
   const struct layout layout = layout_of(packing->format);
@@ -131,8 +143,9 @@ static void copy_panels(const void *context, int begin, int end, int thread) {
     char *panel = packing->packed + index * panel_bytes(packing->format, packing->inputs);
     for (size_t block = 0; block < blocks; block++)
       for (int lane = 0; lane < LANES; lane++)
-        copy_block(layout, packing->blocks, (index * LANES + lane) * blocks + block, panel,
-                   place_block(layout, block), lane);
+        (layout.coded ? copy_coded_block : copy_block)(layout, packing->blocks,
+                                                       (index * LANES + lane) * blocks + block,
+                                                       panel, place_block(layout, block), lane);
   }
 }
 

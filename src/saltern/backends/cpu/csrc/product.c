@@ -6,10 +6,6 @@
 
 #include "gating.h"
 
-enum { MAX_BAND_ROWS = 264 };
-
-// The output is cut into bands of rows, and each band into units. A unit is a panel from the
-// matrix's first half and its fellow from the second: for OP_GLU, a gate panel and its up panel.
 struct product {
   struct job job;
   int units, band_rows;
@@ -66,10 +62,6 @@ static void finish_strip(const struct call *call, const struct strip *strip) {
     finish_with(false, call->variant, call, strip);
 }
 
-static int unit_count(const struct call *call) {
-  return divide_up(call->out_width, call->op == OP_GLU ? LANES : 2 * LANES);
-}
-
 // Units alternate between two runs, so that strip after strip reads four unbroken streams.
 static void choose_panels(const struct call *call, int place, int count, struct strip *strip) {
   const int units = unit_count(call);
@@ -83,36 +75,47 @@ static void choose_panels(const struct call *call, int place, int count, struct 
 
 _Static_assert((int)STREAMS == (int)STRIP_PANELS, "each panel of a strip is a stream");
 
-// Tells each thread where its share of the next product begins, so that memory is not idle between.
-static void expect_next_product(const struct runtime *runtime, const struct call *call) {
+void expect_unit(const struct runtime *runtime, int thread, const struct call *call, int place) {
+  struct strip strip;
+  choose_panels(call, place, min_int(unit_count(call) - place, STRIP_PANELS / 2), &strip);
+  expect_streams(runtime->pool, thread, strip.weights);
+}
+
+void expect_next_product(const struct runtime *runtime, const struct call *call) {
   do call = call + 1 < runtime->calls + runtime->call_count ? call + 1 : runtime->calls;
-  while (call->op != OP_LINEAR && call->op != OP_GLU);
+  while (call->op != OP_LINEAR && call->op != OP_GLU && call->op != OP_EXPERT_GLU);
+  if (call->op == OP_EXPERT_GLU) return;  // whose weights are not chosen yet
   const int units = unit_count(call), threads = runtime->shape.threads;
-  for (int thread = 0; thread < threads; thread++) {
-    struct strip strip;
-    const int place = (int)((int64_t)units * thread / threads);
-    choose_panels(call, place, min_int(units - place, STRIP_PANELS / 2), &strip);
-    expect_streams(runtime->pool, thread, strip.weights);
-  }
+  for (int thread = 0; thread < threads; thread++)
+    expect_unit(runtime, thread, call, (int)((int64_t)units * thread / threads));
+}
+
+int multiply_strip(const struct job *job, int first_row, int rows, int place, int most) {
+  const struct call *call = job->call;
+  const int count = min_int(min_int(most, unit_count(call) - place), STRIP_PANELS / 2);
+  _Alignas(VECTOR_BYTES) float sums[MAX_BAND_ROWS * STRIP_COLUMNS];
+  struct strip strip = {.first_row = first_row, .rows = rows, .panels = 2 * count, .sums = sums};
+  choose_panels(call, place, count, &strip);
+  memset(sums, 0, (size_t)rows * STRIP_COLUMNS * sizeof *sums);
+  (is_blocks(call->format) ? multiply_blocks : multiply_wide)(job, &strip);
+  finish_strip(call, &strip);
+  return count;
 }
 
 static void multiply_units(const void *context, int begin, int end, int thread) {
   const struct product *product = context;
-  const struct call *call = product->job.call;
-  const int units = product->units;
-  _Alignas(VECTOR_BYTES) float sums[MAX_BAND_ROWS * STRIP_COLUMNS];
   while (begin < end) {
-    int place = begin % units,
-        count = min_int(min_int(end - begin, units - place), STRIP_PANELS / 2);
-    struct strip strip = {
-        .first_row = begin / units * product->band_rows, .panels = 2 * count, .sums = sums};
-    strip.rows = min_int(product->band_rows, product->job.rows - strip.first_row);
-    choose_panels(call, place, count, &strip);
-    memset(sums, 0, (size_t)strip.rows * STRIP_COLUMNS * sizeof *sums);
-    (is_blocks(call->format) ? multiply_blocks : multiply_wide)(&product->job, &strip);
-    finish_strip(call, &strip);
-    begin += count;
+    const int first_row = begin / product->units * product->band_rows;
+    const int rows = min_int(product->band_rows, product->job.rows - first_row);
+    begin += multiply_strip(&product->job, first_row, rows, begin % product->units, end - begin);
   }
+}
+
+void prepare_rows(const void *context, int begin, int end, int thread) {
+  const struct job *job = context;
+  const bool blocks = is_blocks(job->call->format);
+  for (int row = begin; row < end; row++)
+    (blocks ? prepare_block_row : prepare_wide_row)(job, in_row(job->call, row), row);
 }
 
 void run_product(const struct job *job) {
@@ -123,7 +126,7 @@ void run_product(const struct job *job) {
       min_int(divide_up(4 * job->runtime->shape.threads, units), job->rows / (4 * TILE_ROWS));
   int band_rows = divide_up(job->rows, max_int(divide_up(job->rows, MAX_BAND_ROWS), for_threads));
   struct product product = {*job, units, band_rows};
-  for_each_row(job, is_blocks(call->format) ? prepare_block_rows : prepare_wide_rows);
+  for_each_row(job, prepare_rows);
   expect_next_product(job->runtime, call);
   parallel_for(job->runtime->pool, multiply_units, &product,
                units * divide_up(job->rows, band_rows), STRIP_PANELS / 2);

@@ -6,6 +6,7 @@
 enum {
   STRIP_PANELS = 4,  // done together: memory gives its full bandwidth only to several streams
   STRIP_COLUMNS = STRIP_PANELS * LANES,
+  MAX_BAND_ROWS = 264,
 };
 
 // Some rows by two or four panels: what one thread does at a time. In memory, each panel is
@@ -31,6 +32,23 @@ INLINE void fetch_outputs(const struct call *call, const struct strip *strip, in
     }
 }
 
-task_fn prepare_wide_rows, prepare_block_rows;
+// These write one row of the operand, from activations or from another of its rows.
+void prepare_wide_row(const struct job *job, const float *in, int row);
+void prepare_block_row(const struct job *job, const float *in, int row);
+void copy_wide_row(const struct job *job, int from, int to);
+void copy_block_row(const struct job *job, int from, int to);
 void multiply_wide(const struct job *job, const struct strip *strip);  // 16 and 32 bits
 void multiply_blocks(const struct job *job, const struct strip *strip);
+
+// The output is cut into bands of rows, and each band into units. A unit is a panel from the
+// matrix's first half and its fellow from the second: with a gating, a gate panel and its up panel.
+INLINE int unit_count(const struct call *call) {
+  return divide_up(call->out_width, call->op == OP_GLU ? LANES : 2 * LANES);
+}
+
+task_fn prepare_rows;
+// Does one strip of a band: at most `most` units, from `place` on. Returns how many it did.
+int multiply_strip(const struct job *job, int first_row, int rows, int place, int most);
+// Tells a thread which unit it will do next, so that memory is not idle in between.
+void expect_unit(const struct runtime *runtime, int thread, const struct call *call, int place);
+void expect_next_product(const struct runtime *runtime, const struct call *call);

@@ -84,7 +84,7 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
       struct weight_blocks tile;
       UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++) {
         tile.lines[p] = strip->weights[panel + p] + place.quants;
-        UNROLLED_FOR (int line = 0; line <= layout.bits; line++)
+        UNROLLED_FOR (int line = 0; line <= stored_bits(layout); line++)
           __builtin_prefetch(tile.lines[p] + FETCH_DISTANCE_BYTES * (few ? 1 : 2) +
                              line * VECTOR_BYTES);
         tile.scales[p] = decode_scales(layout, strip->weights[panel + p], place);
@@ -123,5 +123,6 @@ void multiply_blocks(const struct job *job, const struct strip *strip) {
       CASE(FORMAT_Q6_K)
       CASE(FORMAT_Q5_K)
       CASE(FORMAT_Q4_K)
+      CASE(FORMAT_MXFP4)
   }
 }

@@ -4,28 +4,36 @@
 
 INLINE int operand_bytes(int format) { return format <= FORMAT_BF16_DOT ? 2 : 4; }
 
-void prepare_wide_rows(const void *context, int begin, int end, int thread) {
-  const struct job *job = context;
+void prepare_wide_row(const struct job *job, const float *in, int row) {
   const struct call *call = job->call;
   const size_t size = operand_bytes(call->format);
-  for (int row = begin; row < end; row++)
-    for (int start = 0; start < call->in_width; start += GROUP) {
-      const float *values = in_row(call, row) + start;
-      int count = min_int(GROUP, call->in_width - start);
-      size_t at = (size_t)(start / GROUP) * job->rows + row;
-      char *out = job->runtime->operand + at * GROUP * size;
-      if (call->format == FORMAT_FIXED16) {
-        float step = job->runtime->operand_steps[at] = fixed_step(values, count, PRODUCT_LARGEST);
-        to_fixed(values, count, step, (int16_t *)out, round_up(count, LANES));
-      } else if (call->format == FORMAT_BF16_DOT) {
-        for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = to_bf16(values[i]);
-      } else {
-        memcpy(out, values, count * size);
-      }
-      memset(out + count * size, 0, (padded_inputs(count) - count) * size);
-      if (USES_WINOGRAD(call->format, job->rows))
-        job->runtime->operand_terms[at] = winograd_row_term((int16_t *)out, padded_inputs(count));
+  for (int start = 0; start < call->in_width; start += GROUP) {
+    const float *values = in + start;
+    int count = min_int(GROUP, call->in_width - start);
+    size_t at = (size_t)(start / GROUP) * job->rows + row;
+    char *out = job->runtime->operand + at * GROUP * size;
+    if (call->format == FORMAT_FIXED16) {
+      float step = job->runtime->operand_steps[at] = fixed_step(values, count, PRODUCT_LARGEST);
+      to_fixed(values, count, step, (int16_t *)out, round_up(count, LANES));
+    } else if (call->format == FORMAT_BF16_DOT) {
+      for (int i = 0; i < count; i++) ((uint16_t *)out)[i] = to_bf16(values[i]);
+    } else {
+      memcpy(out, values, count * size);
     }
+    memset(out + count * size, 0, (padded_inputs(count) - count) * size);
+    if (USES_WINOGRAD(call->format, job->rows))
+      job->runtime->operand_terms[at] = winograd_row_term((int16_t *)out, padded_inputs(count));
+  }
+}
+
+void copy_wide_row(const struct job *job, int from, int to) {
+  const struct runtime *runtime = job->runtime;
+  const size_t size = GROUP * operand_bytes(job->call->format);
+  for (size_t at = 0, left = divide_up(job->call->in_width, GROUP); left; left--, at += job->rows) {
+    memcpy(runtime->operand + (at + to) * size, runtime->operand + (at + from) * size, size);
+    runtime->operand_steps[at + to] = runtime->operand_steps[at + from];
+    runtime->operand_terms[at + to] = runtime->operand_terms[at + from];
+  }
 }
 
 INLINE void fixed_tile(int rows, int panels, struct tile *tile, int first) {

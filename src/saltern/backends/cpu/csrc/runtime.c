@@ -48,9 +48,17 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   CARVE(home, 1);
   CARVE(runtime.rows, rows);
   CARVE(runtime.wanted_rows, rows);
-  CARVE(runtime.operand, groups * rows * GROUP * sizeof(float));
-  CARVE(runtime.operand_steps, groups * rows);
-  CARVE(runtime.operand_terms, groups * rows);
+  const size_t choices = rows * shape->chosen, operand_rows = choices ? choices : rows;
+  CARVE(runtime.operand, groups * operand_rows * GROUP * sizeof(float));
+  CARVE(runtime.operand_steps, groups * operand_rows);
+  CARVE(runtime.operand_terms, groups * operand_rows);
+  if (shape->experts) {
+    struct routing routing = {0};
+    CARVE(routing.choices, choices);
+    CARVE(routing.counts, shape->experts);
+    CARVE(routing.bands, choices);
+    if (CARVE(runtime.routing, 1)) *runtime.routing = routing;
+  }
   if (!shape->bidirectional) {
     CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
     CARVE(runtime.query_steps, rows * shape->heads);
@@ -178,6 +186,9 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_POOL: for_each_row(&job, pool_rows); break;
     case OP_SOFT_CAP: for_each_row(&job, soft_cap_rows); break;
     case OP_FULL_ATTENTION: run_full_attention(&job); break;
+    case OP_EXPERT_GLU: run_expert_glu(&job); break;
+    case OP_EXPERT_LINEAR: run_expert_linear(&job); break;
+    case OP_MIX: for_each_row(&job, mix_rows); break;
     case OP_LINEAR:
     case OP_GLU: run_product(&job); break;
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;

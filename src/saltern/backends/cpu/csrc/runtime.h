@@ -86,6 +86,25 @@ struct sampler_scratch {
   uint64_t *candidates;
 };
 
+// One expert of one row, and the slot in which it is computed.
+struct choice {
+  int32_t expert, slot;
+  float weight;
+};
+
+// Some of one expert's slots.
+struct band {
+  int32_t expert, first_slot, rows;
+};
+
+// Where the current layer sends its rows; see experts.c.
+struct routing {
+  struct choice *choices;  // [row][chosen]
+  int32_t *counts;         // one per expert
+  struct band *bands;
+  int band_count;
+};
+
 struct runtime {
   struct shape shape;
   struct pool *pool;
@@ -106,6 +125,7 @@ struct runtime {
   float *partials;  // [slot][head][partial_floats]
   struct lineage *lineages;
 
+  struct routing *routing;
   struct sampler_scratch *samplers;
 };
 
@@ -152,5 +172,8 @@ void plan_attention(struct runtime *runtime, enum reach reach, const struct slic
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
 task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows;
 void run_product(const struct job *job);
+void run_expert_glu(const struct job *job);
+void run_expert_linear(const struct job *job);
+task_fn mix_rows;
 void run_attention(const struct job *job);
 void run_full_attention(const struct job *job);

@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 7 };
+enum { ABI_VERSION = 8 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -28,6 +28,7 @@ enum format {
   FORMAT_Q6_K,
   FORMAT_Q5_K,
   FORMAT_Q4_K,
+  FORMAT_MXFP4,
 };
 
 enum op {
@@ -46,6 +47,10 @@ enum op {
   OP_POOL,
   OP_FULL_ATTENTION,
   OP_SOFT_CAP,
+  // These three come in this order. The first two write a row for each choice of an expert.
+  OP_EXPERT_GLU,  // also routes the rows, by the logits in `add`
+  OP_EXPERT_LINEAR,
+  OP_MIX,
 };
 
 enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
@@ -95,7 +100,8 @@ struct shape {
   int32_t first_position;
   // `layers` leaves out those with a window, whose blocks are numbered from `blocks` on.
   int32_t window_layers, window_blocks;
-  int32_t window;  // the widest
+  int32_t window;                        // the widest
+  int32_t experts, chosen, renormalize;  // as in ops.py's Experts, or 0
 };
 
 struct slice {
@@ -127,6 +133,7 @@ struct blocks {
   const uint8_t *quants;
   const uint16_t *scales, *offsets;  // float16
   const int8_t *sub_scales, *sub_offsets;
+  const uint8_t *exponents;  // MXFP4's, whose quants are codes, two to a byte
 };
 
 struct pool;
@@ -142,7 +149,7 @@ EXPORT struct pool *saltern_pool_open(int32_t threads);
 EXPORT void saltern_pool_close(struct pool *pool);
 
 // `outputs` is a multiple of 16, and `packed` starts as zeros. saltern_pack takes the formats up to
-// FORMAT_INT4, and rounds the weights if it must. saltern_pack_blocks takes GGUF's, unchanged.
+// FORMAT_INT4, and rounds the weights if it must. saltern_pack_blocks takes the rest, unchanged.
 EXPORT size_t saltern_packed_bytes(int32_t format, int32_t outputs, int32_t inputs);
 EXPORT void saltern_pack(struct pool *pool, int32_t format, const float *weights, int32_t outputs,
                          int32_t inputs, char *packed);

@@ -120,6 +120,11 @@ INLINE vi vi_field(vi x, int shift, uint32_t mask) {
   return (vi){field_half(x.low, shift, mask), field_half(x.high, shift, mask)};
 }
 
+INLINE vi vi_lookup(const uint8_t table[16], vi x) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+  return (vi){_mm256_shuffle_epi8(entries, x.low), _mm256_shuffle_epi8(entries, x.high)};
+}
+
 typedef struct {
   vi narrow, wide;  // int16 and int32
   const int32_t *correction;

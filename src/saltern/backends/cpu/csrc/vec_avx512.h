@@ -114,6 +114,10 @@ INLINE vi vi_field(vi x, int shift, uint32_t mask) {
   return _mm512_and_si512(x, _mm512_set1_epi32((int)mask));
 }
 
+INLINE vi vi_lookup(const uint8_t table[16], vi x) {
+  return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), x);
+}
+
 typedef struct {
   vi narrow, wide;
 } dot4;  // int16, unused with VNNI, and int32

@@ -103,6 +103,10 @@ INLINE vi vi_field(vi x, int shift, uint32_t mask) {
                    vshlq_u32(vreinterpretq_u32_s32(x.part[i]), vdupq_n_s32(-shift)) & mask));
 }
 
+INLINE vi vi_lookup(const uint8_t table[16], vi x) {
+  PARTWISE(vi, vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(x.part[i]))));
+}
+
 // sdot takes signed bytes. Only 8-bit quants need a change for that, which also takes off their
 // zero.
 typedef vi dot4;

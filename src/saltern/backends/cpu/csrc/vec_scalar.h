@@ -102,6 +102,15 @@ INLINE vi vi_field(vi x, int shift, uint32_t mask) {
       (int32_t)((shift < 0 ? (uint32_t)x.lane[i] << -shift : (uint32_t)x.lane[i] >> shift) & mask));
 }
 
+// Replaces each byte, which is below 16, with its entry in the table.
+INLINE vi vi_lookup(const uint8_t table[16], vi x) {
+  uint8_t bytes[VECTOR_BYTES];
+  memcpy(bytes, &x, sizeof x);
+  for (int i = 0; i < VECTOR_BYTES; i++) bytes[i] = table[bytes[i]];
+  memcpy(&x, bytes, sizeof x);
+  return x;
+}
+
 // A dot product of bytes, under way. Its total is the sum of (quant - zero) * a over up to eight
 // quads, where `*correction` is -zero times the sum of all those `a`.
 typedef vi dot4;
