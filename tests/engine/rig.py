@@ -18,6 +18,7 @@ from saltern.contracts.request import (
 )
 from saltern.engine.core import Engine
 from saltern.engine.memory import plan_memory
+from saltern.engine.windows import span
 from saltern.launch.wiring import open_disk, open_fleet
 from tests.engine.clock import Clock, cheap_rows
 
@@ -74,7 +75,12 @@ class Recorder:
         assert sum(s.wanted for s in slices) <= capacity.max_wanted
         assert all(0 <= s.wanted <= s.stop - s.start > 0 for s in slices)
         assert all(s.stop <= capacity.max_model_len for s in slices)
-        written = [b for s in slices for b in s.blocks[s.start // size : (s.stop - 1) // size + 1]]
+        written = [
+            block
+            for s in slices
+            for table in (s.blocks, s.window_blocks or ())
+            for block in table[s.start // size : (s.stop - 1) // size + 1]
+        ]
         assert len(set(written)) == len(written)
         self.steps.append([(s.start, s.stop) for s in slices])
         self.clock.run(slices)
@@ -135,7 +141,10 @@ class Answer:
 
 
 class Rig:
-    """`step_ms` gives the time that a step of so many rows takes on the engine's clock."""
+    """`step_ms` gives the time that a step of so many rows takes on the engine's clock.
+
+    With `spare_window_blocks`, the window pool has that many more than one sequence needs.
+    """
 
     def __init__(
         self,
@@ -144,6 +153,7 @@ class Rig:
         *,
         max_positions=512,
         blocks=64,
+        spare_window_blocks=None,
         block_size=16,
         speculative="none",
         step_ms=cheap_rows,
@@ -151,11 +161,18 @@ class Rig:
         hang_timeout_s=600.0,
         **options,
     ):
-        size_bytes = blocks * block_size * backend.footprint.kv_bytes_per_token
+        footprint = backend.footprint
+        token_bytes = footprint.kv_bytes_per_token + footprint.window_bytes_per_token
+        size_bytes = blocks * block_size * token_bytes
         if options.get("kv_disk") is not None:
             options["kv_disk"] = str(options["kv_disk"])
         options = EngineOptions(kv_cache_size=size_bytes, block_size=block_size, **options)
         plan = plan_memory(backend, options, max_positions=max_positions, usable_bytes=2**34)
+        if spare_window_blocks is not None:
+            least = min(blocks, span(plan.capacity))
+            pools = {"blocks": blocks, "window_blocks": least + spare_window_blocks}
+            length = min(plan.capacity.max_model_len, blocks * block_size)
+            plan = replace(plan, capacity=replace(plan.capacity, max_model_len=length, **pools))
         self.clock = Clock(step_ms)
         self.runner = Recorder(backend.load(plan.capacity, no_progress), plan.capacity, self.clock)
         self.engine = Engine(

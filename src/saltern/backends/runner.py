@@ -36,6 +36,7 @@ class Capacity:
     # Layers with a sliding window have blocks of their own, which are freed as it moves on.
     # They are numbered from `blocks` on, so `copy_block` and its like take either kind.
     window_blocks: int = 0
+    window: int | None = None  # as in the footprint
 
 
 @dataclass(slots=True)

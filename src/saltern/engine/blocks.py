@@ -1,59 +1,52 @@
-"""The pool of KV blocks: who holds each one, and which prefix it caches."""
+"""The KV blocks, and the prefixes that they cache."""
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
 
-from saltern.backends.runner import Runner
+from saltern.backends.runner import NO_BLOCK, Runner
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.disk.store import Store
-from saltern.engine.disk.tier import DiskTier, share_of
+from saltern.engine.disk.tier import DiskTier
 from saltern.engine.index import Entry, PrefixIndex
+from saltern.engine.pool import Pool
 
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 
 
-class BlockPool:
-    """Each block is used (held by a sequence), cached (kept for its prefix alone) or free."""
+class WindowPool(Pool):
+    """The blocks of layers that slide. A cached one is attached to an entry that is in memory."""
 
-    def __init__(self, total: int, store: Store | None = None) -> None:
-        self.total = total
-        self.used = 0
+    def __init__(self, total: int, first: int, on_eviction: Callable[[Entry], None]) -> None:
+        super().__init__(total, first)
+        self._on_eviction = on_eviction
+
+    def attach(self, entry: Entry, block: int) -> None:
+        """Offer a full block for reuse. It is held, and the entry has none."""
+        self._entry_of[block] = entry
+        entry.window = block
+
+    def detach(self, entry: Entry) -> None:
+        if entry.window != NO_BLOCK:
+            self._vacate(entry.window)
+            entry.window = NO_BLOCK
+            entry.windows_lost += 1
+
+    def _evict(self, block: int) -> None:
+        self.detach(entry := self._entry_of[block])
+        self._on_eviction(entry)
+
+
+class BlockPool(Pool):
+    """The ordinary blocks, which are the units of the prefix index."""
+
+    def __init__(self, total: int, store: Store | None = None, window_blocks: int = 0) -> None:
+        super().__init__(total)
         self.index = PrefixIndex((total,) if store is None else (total, store.blocks))
         self.disk = None if store is None else DiskTier(store, self.index)
-        self._holders: list[int] = []  # grows as blocks are first handed out
-        self._freed: list[int] = []
-        self._entry_of: dict[int, Entry] = {}
-        # The cached blocks, least recently used first: all together, and by tenant.
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._kept: defaultdict[str | None, OrderedDict[int, None]] = defaultdict(OrderedDict)
-        self._most_kept: dict[str | None, int] = {}
-        self._changed_tenants: set[str | None] = set()
-
-    @property
-    def available(self) -> int:
-        return self.total - self.used
-
-    @property
-    def cached(self) -> int:
-        return len(self._cached)
-
-    def cached_for(self, tenant: str | None) -> int:
-        return len(self._kept.get(tenant, ()))
-
-    def take_changed_tenants(self) -> set[str | None]:
-        """Those whose `cached_for` may have changed since the last call."""
-        changed, self._changed_tenants = self._changed_tenants, set()
-        return changed
-
-    def holders(self, block: int) -> int:
-        return self._holders[block]
-
-    def entry(self, block: int) -> Entry | None:
-        return self._entry_of.get(block)
+        self.windows = WindowPool(window_blocks, total, self._prune)
 
     def find(self, digest: bytes) -> int | None:
         entry = self.index.find(digest)
@@ -65,46 +58,10 @@ class BlockPool:
             self.disk.wake(namespace)
 
     def limit(self, tenant: Tenant) -> None:
-        """Hold a tenant's cached blocks to its share, from now on."""
-        self._most_kept[tenant.name] = share_of(self.total, tenant)
         if self.disk is not None:
             self.disk.limit(tenant)
-        self._enforce_limit(tenant.name)
-
-    def allocate(self) -> int:
-        """Take an empty block. One that was never used costs memory, so freed ones go first."""
-        if not self._freed and len(self._holders) < self.total:
-            self._freed.append(len(self._holders))
-            self._holders.append(0)
-        elif not self._freed:
-            self._evict(next(iter(self._cached)))
-        block = self._freed.pop()
-        self._holders[block] = 1
-        self.used += 1
-        return block
-
-    def share(self, blocks: Iterable[int]) -> None:
-        """Add a holder to blocks that are used or cached."""
-        for block in blocks:
-            if self._holders[block] == 0:
-                self._uncache(block)
-                self.used += 1
-            self._holders[block] += 1
-
-    def release(self, blocks: Sequence[int]) -> None:
-        """Let go of a chain, tail first, so that no block is evicted before its children."""
-        tenant = None
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                self.used -= 1
-                if (entry := self._entry_of.get(block)) is None:
-                    self._freed.append(block)
-                else:
-                    tenant = entry.namespace.tenant
-                    self._cached[block] = self._kept[tenant][block] = None
-                    self._changed_tenants.add(tenant)
-        self._enforce_limit(tenant)
+        super().limit(tenant)
+        self.windows.limit(tenant)
 
     def publish(self, entry: Entry) -> None:
         """Offer a full block for reuse. It is held, and no other has its prefix."""
@@ -124,11 +81,6 @@ class BlockPool:
     def reset(self) -> int:
         dormant = 0 if self.disk is None else self.disk.forget_dormant()
         return dormant + self._forget(self.index.clear())
-
-    def vacate(self) -> None:
-        """Take every cached block out of memory. Those that are on disk stay there."""
-        while self._cached:
-            self._evict(next(iter(self._cached)))
 
     def start_afresh(self, runner: Runner) -> None:
         """Forget every block, and keep those of other weights on disk from now on."""
@@ -157,17 +109,13 @@ class BlockPool:
             self.drop(entry)
 
     def _vacate(self, block: int) -> None:
-        if self._holders[block] == 0:
-            self._uncache(block)
-            self._freed.append(block)
-        del self._entry_of[block]
+        self.windows.detach(self._entry_of[block])
+        super()._vacate(block)
 
-    def _uncache(self, block: int) -> None:
-        tenant = self._entry_of[block].namespace.tenant
-        del self._cached[block], self._kept[tenant][block]
-        self._changed_tenants.add(tenant)
-
-    def _enforce_limit(self, tenant: str | None) -> None:
-        kept = self._kept[tenant]
-        while len(kept) > self._most_kept.get(tenant, self.total):
-            self._evict(next(iter(kept)))
+    def _prune(self, entry: Entry | None) -> None:
+        """No hit can end at a block without a window block, so such a leaf is of no use."""
+        while entry is not None and entry.window == NO_BLOCK and not entry.children:
+            if entry.block not in self._cached or (self.disk and self.disk.holds(entry)):
+                return
+            self.drop(entry)
+            entry = entry.parent

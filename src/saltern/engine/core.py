@@ -208,17 +208,18 @@ class Engine:
     def post_usage(self) -> None:
         pool, running = self._cache.pool, self._scheduler.running_requests
         self._places = running + self._scheduler.free_slots
-        self.board.set_usage(running, pool.used, pool.cached)
+        self.board.set_usage(running, *self._cache.usage)
         by_tenant = self._scheduler.running_by_tenant
         self._meter.post_tenants(by_tenant, pool.take_changed_tenants(), pool.cached_for)
 
     def load(self) -> Load:
         pool, running = self._cache.pool, self._scheduler.running_requests
+        used, cached = self._cache.usage
         return Load(
             running_requests=running,
             queued_requests=max(0, len(self._roster.open) - running),
-            used_kv_blocks=pool.used,
-            cached_kv_blocks=pool.cached,
+            used_kv_blocks=used,
+            cached_kv_blocks=cached,
             total_kv_blocks=pool.total,
             kv_block_size=self._cache.block_size,
             kv_sessions=self.board.load().kv_sessions,

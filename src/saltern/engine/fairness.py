@@ -6,7 +6,6 @@ These functions only decide. None looks at a request that is still in line.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from itertools import chain
 
 from saltern.engine.lane import Lane
 from saltern.engine.sequence import Group, Sequence
@@ -24,16 +23,11 @@ def slot_for_request(group: Group, lane: Lane) -> Sequence | None:
     return richest.running[-1] if len(richest.running) > len(group.running) + 1 else None
 
 
-def blocks_held(lane: Lane) -> int:
-    sequences = chain(lane.running, *(group.waiting for group in lane.turns))
-    return len(set().union(*(sequence.blocks for sequence in sequences)))
-
-
 def victims_for_growth(holding: Collection[Lane], oldest: Sequence) -> list[Sequence]:
     """Who loses its blocks so that running sequences can go on. There are two or more of them."""
     if len(holding) == 1:
         return _least_urgent(next(iter(holding)), oldest)
-    richest_first = sorted(holding, key=blocks_held, reverse=True)
+    richest_first = sorted(holding, key=Lane.blocks_held, reverse=True)
     return next(filter(None, (_dispensable(lane, oldest) for lane in richest_first)))
 
 
@@ -43,7 +37,7 @@ def victims_for_admission(lane: Lane, needed: int, holding: Iterable[Lane]) -> l
     Only a tenant that holds more than `lane` then would, so it cannot take them straight back.
     It keeps its oldest sequence, or a large request could be set back for ever.
     """
-    held = {other: blocks_held(other) for other in holding}
+    held = {other: other.blocks_held() for other in holding}
     least = held.get(lane, 0) + needed
     for other in sorted(held, key=held.__getitem__, reverse=True):
         oldest = other.running[0] if other.running else None
@@ -54,8 +48,8 @@ def victims_for_admission(lane: Lane, needed: int, holding: Iterable[Lane]) -> l
 
 def waiting_behind(lane: Lane, busy: Iterable[Lane]) -> set[Lane]:
     """Who starts nothing while `lane` waits for blocks, or small requests would starve it."""
-    held = blocks_held(lane) if lane.running else 0
-    return {other for other in busy if blocks_held(other) >= held}
+    held = lane.blocks_held() if lane.running else 0
+    return {other for other in busy if other.blocks_held() >= held}
 
 
 def yielding(busy: Collection[Lane], max_rows: int) -> set[Lane]:

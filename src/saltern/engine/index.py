@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from saltern.backends.runner import NO_BLOCK
 from saltern.contracts.kv_events import DISK, MEMORY, Change, Created, Removed, Stored, Updated
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.hashing import event_hash
@@ -24,6 +25,8 @@ class Entry:
     packed_tokens: bytes
     block: int | None  # None if it is only on disk
     children: dict[Entry, None] = field(default_factory=dict)
+    window: int = NO_BLOCK  # the window block of the same tokens, while there is one
+    windows_lost: int = 0  # rises before that block can be put to another use
 
     @property
     def level(self) -> int:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from itertools import chain
 
 from saltern.backends.runner import Capacity
 from saltern.engine.blocks import blocks_for
 from saltern.engine.line import Line
 from saltern.engine.sequence import Group, Sequence
+from saltern.engine.windows import held_by, span, weigh
 
 
 class Lane:
@@ -35,6 +37,12 @@ class Lane:
     def prompts(self) -> list[Sequence]:
         """Those that are behind, and do not wait for a prefill engine's blocks."""
         return [each for each in self.running if not each.streaming and each.landing is None]
+
+    def blocks_held(self) -> int:
+        """By the measure of the pool of which it has the larger share."""
+        sequences = list(chain(self.running, *(group.waiting for group in self.turns)))
+        blocks = set().union(*(sequence.blocks for sequence in sequences))
+        return weigh(self._capacity, len(blocks), len(set().union(*map(held_by, sequences))))
 
     def add(self, group: Group) -> None:
         self.open_requests += 1
@@ -102,7 +110,8 @@ class Lane:
             return False
         unforked = [s.group for s in self.running if s.group.request.n > 1 and not s.group.forked]
         prompts = (len(group.request.prompt) for group in (*self.turns, *unforked, newcomer))
-        return sum(blocks_for(n, capacity.block_size) for n in prompts) <= capacity.blocks
+        counts, most = [blocks_for(n, capacity.block_size) for n in prompts], span(capacity)
+        return weigh(capacity, sum(counts), sum(min(n, most) for n in counts)) <= capacity.blocks
 
 
 def slots_of(capacity: Capacity) -> int:

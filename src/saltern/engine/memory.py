@@ -1,12 +1,14 @@
 """Sizes the context and the KV pool, and refuses at start-up what would not fit."""
 
 import logging
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions, format_size
 from saltern.engine.blocks import blocks_for
+from saltern.engine.windows import span
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ MIN_WANTED = 64
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemoryPlan:
-    capacity: Capacity  # its pool holds at least one full context
+    capacity: Capacity  # its pools hold at least one full context
     max_num_seqs: int
     weight_bytes: int
     kv_cache_bytes: int
@@ -49,7 +51,9 @@ def plan_memory(
         capacity=capacity,
         max_num_seqs=options.max_num_seqs,
         weight_bytes=backend.footprint.weight_bytes,
-        kv_cache_bytes=capacity.blocks * _block_bytes(backend, options),
+        kv_cache_bytes=_Prices(backend, options).pool_bytes(
+            capacity.blocks, capacity.window_blocks
+        ),
         scratch_bytes=backend.scratch_bytes(capacity),
         usable_bytes=usable_bytes,
     )
@@ -66,46 +70,84 @@ def plan_memory(
 
 
 def _given_pool(backend: Backend, options: EngineOptions, length: int, size_bytes: int) -> Capacity:
-    block_bytes = _block_bytes(backend, options)
-    blocks = size_bytes // block_bytes
-    tokens = blocks * options.block_size
-    least = options.max_model_len or options.block_size
+    prices = _Prices(backend, options)
+    tokens = prices.longest(size_bytes, blocks_for(length, options.block_size)) * options.block_size
+    least = options.max_model_len or min(length, options.block_size)
     if tokens < least:
-        needed_bytes = blocks_for(least, options.block_size) * block_bytes
+        needed_bytes = prices.context_bytes(blocks_for(least, options.block_size))
         remedy = ", or lower --max-model-len" if options.max_model_len else ""
         raise InvalidOption(
             f"A KV cache of {format_size(size_bytes)} holds {tokens} tokens, "
             f"but one context of {least} needs {format_size(needed_bytes)}. "
             f"Raise --kv-cache-size to {needed_bytes}{remedy}."
         )
-    return _capacity(options, min(length, tokens), blocks)
+    return prices.capacity(min(length, tokens), size_bytes)
 
 
 def _default_pool(
     backend: Backend, options: EngineOptions, length: int, usable_bytes: int
 ) -> Capacity:
-    block_bytes = _block_bytes(backend, options)
+    prices = _Prices(backend, options)
     while True:
         context = blocks_for(length, options.block_size)
-        blocks = min(options.max_num_seqs * context, max(DEFAULT_KV_BYTES // block_bytes, context))
-        wish = _capacity(options, length, blocks)
-        left_bytes = usable_bytes - backend.footprint.weight_bytes - backend.scratch_bytes(wish)
-        affordable = left_bytes // 2 // block_bytes
-        if affordable >= context or options.max_model_len or context == 1:
-            return replace(wish, blocks=max(context, min(blocks, affordable)))
+        least_bytes = prices.context_bytes(context)
+        wish_bytes = min(options.max_num_seqs * least_bytes, max(DEFAULT_KV_BYTES, least_bytes))
+        scratch_bytes = backend.scratch_bytes(prices.capacity(length, wish_bytes))
+        half_bytes = (usable_bytes - backend.footprint.weight_bytes - scratch_bytes) // 2
+        if half_bytes >= least_bytes or options.max_model_len or context == 1:
+            return prices.capacity(length, max(least_bytes, min(wish_bytes, half_bytes)))
         # By half at most, since a shorter context also needs less scratch.
-        length = max(affordable, context // 2) * options.block_size
+        length = max(prices.longest(half_bytes, context), context // 2) * options.block_size
 
 
-def _capacity(options: EngineOptions, length: int, blocks: int) -> Capacity:
-    return Capacity(
-        max_model_len=length,
-        max_slices=options.max_num_seqs,
-        max_rows=options.max_num_batched_tokens,
-        max_wanted=max(options.max_num_seqs, MIN_WANTED),
-        block_size=options.block_size,
-        blocks=blocks,
-    )
+class _Prices:
+    """What contexts take of the two pools. Lengths in blocks are called contexts here."""
+
+    def __init__(self, backend: Backend, options: EngineOptions) -> None:
+        footprint, size = backend.footprint, options.block_size
+        self._block_bytes = footprint.kv_bytes_per_token * size
+        self._window_bytes = footprint.window_bytes_per_token * size
+        self._empty = Capacity(
+            max_model_len=0,
+            max_slices=options.max_num_seqs,
+            max_rows=options.max_num_batched_tokens,
+            max_wanted=max(options.max_num_seqs, MIN_WANTED),
+            block_size=size,
+            blocks=0,
+            window=footprint.window,
+        )
+        self._span = span(self._empty)
+
+    def pool_bytes(self, blocks: int, window_blocks: int) -> int:
+        return blocks * self._block_bytes + window_blocks * self._window_bytes
+
+    def context_bytes(self, context: int) -> int:
+        return self.pool_bytes(context, min(context, self._span))
+
+    def longest(self, size_bytes: int, most: int) -> int:
+        return bisect_right(range(1, most + 1), size_bytes, key=self.context_bytes)
+
+    def capacity(self, length: int, size_bytes: int) -> Capacity:
+        """Divide a size that holds one context between the pools.
+
+        The window pool is halfway between the best for short sequences and the best for full
+        contexts, so either kind gets at least half of the room that its own division would give.
+        """
+        context = blocks_for(length, self._empty.block_size)
+        window_blocks = run = min(context, self._span)
+        if run:
+            for_short = size_bytes // self.context_bytes(1)
+            for_long = size_bytes * run // self.context_bytes(context)
+            most = (size_bytes - self.pool_bytes(context, 0)) // self._window_bytes
+            window_blocks = min((for_short + for_long) // 2, most)
+        if self._block_bytes:
+            blocks = (size_bytes - self.pool_bytes(0, window_blocks)) // self._block_bytes
+        else:  # every layer slides, so these only name prefixes
+            blocks = min(window_blocks * context // run, self._empty.max_slices * context)
+            blocks = max(blocks, window_blocks)
+        return replace(
+            self._empty, max_model_len=length, blocks=blocks, window_blocks=window_blocks
+        )
 
 
 def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
@@ -127,7 +169,3 @@ def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
         f"and {format_size(plan.kv_cache_bytes)} of KV cache), "
         f"but there is only {format_size(plan.usable_bytes)}. {remedy}, or allow more memory."
     )
-
-
-def _block_bytes(backend: Backend, options: EngineOptions) -> int:
-    return backend.footprint.kv_bytes_per_token * options.block_size

@@ -33,6 +33,7 @@ from saltern.engine.lanes import Lanes
 from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
+from saltern.engine.windows import span, weigh
 
 
 class Scheduler:
@@ -110,6 +111,7 @@ class Scheduler:
 
     def schedule(self) -> Step:
         self._held_back.clear()
+        self._preempt(self._side.take_stranded())
         self._isolate()
         self._share_slots()
         self._grow()
@@ -217,6 +219,7 @@ class Scheduler:
             self._pause(spare)
         sequence = group.waiting[0]
         needed = blocks_for(len(sequence.tokens), self._cache.block_size) - len(sequence.blocks)
+        needed = weigh(self._capacity, needed, min(needed, span(self._capacity)))
         while not self._admit(group):
             if sequence not in self._too_big:  # it waits only for the disk, or for sessions
                 return False
@@ -259,7 +262,7 @@ class Scheduler:
         """Make room for the only sequence that can run, by taking blocks from waiting ones."""
         if self._cache.reserve(sequence):
             return True
-        lanes = sorted(self._lanes.holding, key=fairness.blocks_held)
+        lanes = sorted(self._lanes.holding, key=Lane.blocks_held)
         groups = (group for lane in lanes for group in lane.turns)
         victims = sorted(groups, key=lambda group: group is not sequence.group)
         while not self._cache.reserve(sequence):

@@ -71,6 +71,8 @@ class Sequence:
         "steady",
         "suspect",
         "tokens",
+        "window_blocks",
+        "window_start",
     )
 
     def __init__(self, group: Group, choice: int, tokens: array[int]) -> None:
@@ -79,6 +81,8 @@ class Sequence:
         self.tokens = tokens
         self.computed = 0
         self.blocks = array("i")
+        self.window_blocks: array[int] | None = None  # beside `blocks`, if the model has windows
+        self.window_start = 0  # the first of them that it holds; NO_BLOCK stands for those before
         self.hashes: list[bytes] = []  # of its first full blocks; they outlast a preemption
         self.output = Output(group.rules.stops, group.request.sampling, choice)
         self.steady = False  # whether it has had a step without prompts, and so has a usual gap
@@ -120,6 +124,11 @@ class Sequence:
         """How many of its first tokens may come from the prefix cache, in memory or on disk."""
         group = self.group
         return 0 if group.request.bypass_prefix_cache and not group.forked else self.first_wanted
+
+    @property
+    def pullable(self) -> int:
+        """How many of its first tokens may come from a prefill engine."""
+        return min(self.first_wanted, len(self.group.request.prompt))
 
     def hash(self, index: int, block_size: int) -> bytes:
         """Return the hash of a full block, which covers the namespace and all tokens before."""

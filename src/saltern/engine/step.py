@@ -44,8 +44,9 @@ class Step:
         self._rows_left -= stop - start
         self._wanted_left -= wanted
         self.sequences.append(sequence)
-        self.slices.append(Slice(sequence.tokens, sequence.blocks, start, stop, wanted))
-        return self.slices[-1]
+        piece = Slice(sequence.tokens, sequence.blocks, start, stop, wanted, sequence.window_blocks)
+        self.slices.append(piece)
+        return piece
 
     def add_draft(self, index: int) -> None:
         """Lengthen a stream's slice by one row."""

@@ -60,6 +60,8 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
         f"KV cache up to {format_size(plan.kv_cache_bytes)} "
         f"({capacity.blocks} blocks of {capacity.block_size} tokens)",
     )
+    if capacity.window is not None:
+        _show("Window", f"{capacity.window} tokens; {capacity.window_blocks} window blocks")
     if blocks := plan_disk(backend.footprint, options):
         _show("Disk cache", f"{options.kv_disk}: up to {blocks * capacity.block_size} tokens")
 

@@ -80,7 +80,10 @@ def open_fleet(
 def _layout(fingerprint: str, footprint: Footprint, options: EngineOptions) -> Layout:
     # Equal fingerprints promise equal answers, but not the same order of bytes in a block.
     model = f"{fingerprint} {footprint.backend} {footprint.cpu_tier} {__version__}"
-    return Layout(model, options.block_size, footprint.kv_bytes_per_token * options.block_size)
+    size = options.block_size
+    return Layout(
+        model, size, footprint.kv_bytes_per_token * size, footprint.window_bytes_per_token * size
+    )
 
 
 def load_engine(

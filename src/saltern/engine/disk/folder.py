@@ -18,6 +18,7 @@ from saltern.engine.disk.layout import HEADER_BYTES, Layout, Row
 _CATALOG = "catalog"
 _BLOCK = re.compile(r"[0-9a-f]{64}\.kv")
 _MODEL = re.compile(r"saltern-kv-[0-9a-f]{16}")
+_WINDOW = b"window"  # the checksum of a window block starts from it
 _LOCK_POLL_S = 0.02
 _CLOSED = -1
 
@@ -95,8 +96,23 @@ class Folder:
         with open(_file(digest), "rb", 0, opener=self._open) as file:
             size_bytes = os.readv(file.fileno(), [head, data, bytearray(1)])
         header, label = head[:HEADER_BYTES], bytes(head[HEADER_BYTES:])
-        whole = size_bytes == len(head) + len(data)
+        extra_bytes = size_bytes - len(head) - len(data)
+        whole = extra_bytes == 0 or (extra_bytes > 0 and self.layout.window_bytes > 0)
         return whole and header == self.layout.header(digest, label, data)
+
+    def write_window(self, digest: bytes, data: bytearray, *, first: bool) -> None:
+        """Add the window block to a block's file."""
+        with open(_file(digest), "r+b", opener=self._open) as file:
+            file.seek(self._window_offset(first))
+            file.write(self.layout.header(digest, _WINDOW, data))
+            file.write(data)
+
+    def read_window(self, digest: bytes, data: bytearray, *, first: bool) -> bool:
+        header = bytearray(HEADER_BYTES)
+        with open(_file(digest), "rb", 0, opener=self._open) as file:
+            size_bytes = os.preadv(file.fileno(), [header, data], self._window_offset(first))
+        whole = size_bytes == len(header) + len(data)
+        return whole and header == self.layout.header(digest, _WINDOW, data)
 
     def read_label(self, digest: bytes) -> bytes:
         with open(_file(digest), "rb", 0, opener=self._open) as file:
@@ -129,6 +145,9 @@ class Folder:
                 os.close(folder)
             with contextlib.suppress(OSError):  # it holds something that is not ours
                 os.rmdir(name, dir_fd=self._top)
+
+    def _window_offset(self, first: bool) -> int:
+        return HEADER_BYTES + first * LABEL_BYTES + self.layout.block_bytes
 
     def _others(self) -> list[str]:
         with os.scandir(self._top) as entries:

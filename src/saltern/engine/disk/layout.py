@@ -8,6 +8,8 @@ from typing import NamedTuple
 from saltern.engine.disk.labels import LABEL_BYTES
 
 FORMAT_VERSION = 1
+WINDOW_FORMAT_VERSION = 2
+"""For a model with windows: a file may go on with the window block, and its row says so."""
 
 MAX_BLOCKS = 2**18
 """Each block on disk takes memory and start-up time, however small it is."""
@@ -17,6 +19,7 @@ _HEADER = struct.Struct("<8sI32s32sI")
 _CHECKSUM = struct.Struct("<I")
 _PAGE_BYTES = 4096
 _NAME_BYTES = 160  # what a file adds to its folder
+_FIRST, _WINDOWED = 1, 2
 _BASE_BYTES = 3 * _PAGE_BYTES  # two folders, and the catalog's last page
 
 HEADER_BYTES = _HEADER.size
@@ -29,20 +32,26 @@ class Row(NamedTuple):
     packed_tokens: bytes
     first: bool
     used: int  # rises with each use of any block
+    windowed: bool = False  # whether its file has the window block too
 
 
 class Layout:
     """For one model. `model` must differ whenever the bytes of a block could."""
 
-    def __init__(self, model: str, block_size: int, block_bytes: int) -> None:
-        self.block_bytes = block_bytes
+    def __init__(
+        self, model: str, block_size: int, block_bytes: int, window_bytes: int = 0
+    ) -> None:
+        self.block_bytes, self.window_bytes = block_bytes, window_bytes
+        self._version = WINDOW_FORMAT_VERSION if window_bytes else FORMAT_VERSION
         self._model, self._block_size = model, block_size
-        facts = f"{FORMAT_VERSION} {block_size} {block_bytes} {model}"
+        sizes = f"{block_bytes} {window_bytes}" if window_bytes else f"{block_bytes}"
+        facts = f"{self._version} {block_size} {sizes} {model}"
         self.identity = hashlib.sha256(facts.encode()).digest()
         self._seed = zlib.crc32(self.identity)
-        self._row = struct.Struct(f"<32s{4 * block_size}s?Q")
+        self._row = struct.Struct(f"<32s{4 * block_size}sBQ")
         self.row_bytes = self._row.size + _CHECKSUM.size
-        pages = -(-(HEADER_BYTES + LABEL_BYTES + block_bytes) // _PAGE_BYTES)
+        window_part = window_bytes and HEADER_BYTES + window_bytes
+        pages = -(-(HEADER_BYTES + LABEL_BYTES + block_bytes + window_part) // _PAGE_BYTES)
         self._cost_bytes = pages * _PAGE_BYTES + self.row_bytes + _NAME_BYTES
 
     @property
@@ -52,17 +61,19 @@ class Layout:
     def with_fingerprint(self, old: str, new: str) -> "Layout":
         """The same layout for other weights. The fingerprint is a part of `model`."""
         assert old in self._model
-        return Layout(self._model.replace(old, new), self._block_size, self.block_bytes)
+        model = self._model.replace(old, new)
+        return Layout(model, self._block_size, self.block_bytes, self.window_bytes)
 
     def blocks_in(self, size_bytes: int) -> int:
         return min(max(0, size_bytes - _BASE_BYTES) // self._cost_bytes, MAX_BLOCKS)
 
     def header(self, digest: bytes, label: bytes, data: bytearray) -> bytes:
         checksum = zlib.crc32(data, zlib.crc32(label))
-        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self.identity, digest, checksum)
+        return _HEADER.pack(_MAGIC, self._version, self.identity, digest, checksum)
 
     def pack_row(self, row: Row) -> bytes:
-        packed = self._row.pack(*row)
+        flags = _FIRST * row.first + _WINDOWED * row.windowed
+        packed = self._row.pack(row.parent, row.packed_tokens, flags, row.used)
         return packed + _CHECKSUM.pack(zlib.crc32(packed, self._seed))
 
     def unpack_row(self, packed: bytes) -> Row | None:
@@ -70,4 +81,5 @@ class Layout:
         body = packed[: self._row.size]
         if packed[self._row.size :] != _CHECKSUM.pack(zlib.crc32(body, self._seed)):
             return None
-        return Row(*self._row.unpack(body))
+        parent, tokens, flags, used = self._row.unpack(body)
+        return Row(parent, tokens, bool(flags & _FIRST), used, bool(flags & _WINDOWED))

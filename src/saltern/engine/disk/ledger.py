@@ -33,13 +33,14 @@ class Record:
     slot: int  # its row in the catalog
     used: int
     written: int | None = None  # in which opening of the folder; only the writer sets it
+    windowed: bool = False  # whether its file has the window block too; only the writer sets it
     gone: bool = False  # set before its block of memory can be put to another use
     children: dict[Record, None] = field(default_factory=dict)
 
     @property
     def row(self) -> Row:
         parent = self.space.root if self.parent is None else self.parent.digest
-        return Row(parent, self.packed_tokens, self.parent is None, self.used)
+        return Row(parent, self.packed_tokens, self.parent is None, self.used, self.windowed)
 
 
 def descendants(top: Space | Record) -> list[Record]:

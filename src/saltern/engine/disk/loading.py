@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 
+from saltern.backends.runner import NO_BLOCK
 from saltern.engine.disk.ledger import Record
 from saltern.engine.disk.store import Store
 from saltern.engine.landing import Landing
@@ -15,7 +16,7 @@ _STALLED_S = 10.0
 class Loading:
     """It starts at once. The engine's thread takes the results, in order."""
 
-    def __init__(self, store: Store, records: list[Record], blocks: list[int]) -> None:
+    def __init__(self, store: Store, records: list[Record], blocks: list[tuple[int, int]]) -> None:
         self._store = store
         self._untaken = deque(records)
         self._unread = deque(zip(records, blocks, strict=True))
@@ -55,22 +56,31 @@ class Loading:
             landing.close()
 
     def _run(self, landing: Landing) -> None:
-        buffer = bytearray(self._store.folder.layout.block_bytes)
+        layout = self._store.folder.layout
+        buffers = bytearray(layout.block_bytes), bytearray(layout.window_bytes)
         while not landing.closed:
             try:
-                record, block = self._unread.popleft()
+                record, blocks = self._unread.popleft()
             except IndexError:
                 return
-            fault = self._read(record, buffer)
-            if not fault:
-                landing.write(block, buffer)
+            fault = self._read(record, blocks, buffers, landing)
             self._faults[record], self._news_s = fault, time.monotonic()
 
-    def _read(self, record: Record, buffer: bytearray) -> str:
-        try:
-            sound = self._store.folder.read_block(
-                record.digest, buffer, first=record.parent is None
-            )
-        except OSError as error:
-            return f"has a file that cannot be read ({error.strerror})"
-        return "" if sound else "has a file that is damaged or another model's"
+    def _read(
+        self,
+        record: Record,
+        blocks: tuple[int, int],
+        buffers: tuple[bytearray, bytearray],
+        landing: Landing,
+    ) -> str:
+        readers = self._store.folder.read_block, self._store.folder.read_window
+        for read, block, buffer in zip(readers, blocks, buffers, strict=True):
+            if block == NO_BLOCK:
+                continue
+            try:
+                if not read(record.digest, buffer, first=record.parent is None):
+                    return "has a file that is damaged or another model's"
+            except OSError as error:
+                return f"has a file that cannot be read ({error.strerror})"
+            landing.write(block, buffer)
+        return ""

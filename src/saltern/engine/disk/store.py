@@ -167,6 +167,7 @@ def _link(rows: dict[int, Row], files: set[bytes]) -> list[Space]:
             if digest in unclaimed:
                 unclaimed.remove(digest)
                 record = Record(digest, parent, space, row.packed_tokens, slot, row.used, 0)
+                record.windowed = row.windowed
                 (parent or space).children[record] = None
                 parents.append((space, record))
     return [space for space in spaces.values() if space.children]

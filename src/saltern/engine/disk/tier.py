@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 
-from saltern.backends.runner import Runner
+from saltern.backends.runner import NO_BLOCK, Runner
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.disk.ledger import Record, Space, descendants
 from saltern.engine.disk.loading import Loading
@@ -57,8 +57,15 @@ class DiskTier:
         record = self._ledger.find(entry.digest)
         return record is not None and record.written is not None
 
-    def keep(self, entry: Entry) -> None:
-        """Note the use of a prefix that is computed and in memory, and write what is new of it."""
+    def holds_window(self, entry: Entry) -> bool:
+        record = self._ledger.find(entry.digest)
+        return record is not None and record.windowed
+
+    def keep(self, entry: Entry, fresh: int) -> None:
+        """Note the use of a prefix that is computed and in memory, and write what is new of it.
+
+        Its last `fresh` blocks were just computed, and may have window blocks that the disk lacks.
+        """
         if self._writer.swamped:
             return
         new, known, record = [], entry, None
@@ -69,6 +76,7 @@ class DiskTier:
             known = known.parent
         if record is not None:
             self._touch(record)
+            self._keep_windows(known, fresh - len(new))
         for each in reversed(new):
             if not self._make_room(each.namespace.tenant, record):
                 return
@@ -76,9 +84,10 @@ class DiskTier:
             record = self._ledger.add(each.digest, record, space, each.packed_tokens)
             assert each.block is not None
             self._writer.write(record, each.block)
+            self._keep_windows(each, 1)
 
-    def load(self, entries: list[Entry], blocks: list[int]) -> Loading:
-        """Start to read a run of blocks that are only on disk."""
+    def load(self, entries: list[Entry], blocks: list[tuple[int, int]]) -> Loading:
+        """Start to read each entry into a block and a window block. Either may be NO_BLOCK."""
         records = [record for entry in entries if (record := self._ledger.find(entry.digest))]
         self._touch(records[-1])
         return Loading(self._store, records, blocks)
@@ -127,6 +136,14 @@ class DiskTier:
         """Close, and return the same folder's tier for other weights. It removes these blocks."""
         self.close()
         return DiskTier(reopen_store(self._store, runner), self._index)
+
+    def _keep_windows(self, entry: Entry | None, count: int) -> None:
+        """Write those of a prefix's last blocks."""
+        while entry is not None and count > 0:
+            record = None if entry.window == NO_BLOCK else self._ledger.find(entry.digest)
+            if record is not None and not record.windowed:
+                self._writer.write_window(record, entry)
+            entry, count = entry.parent, count - 1
 
     def _space(self, namespace: Namespace) -> Space:
         root = root_hash(namespace)

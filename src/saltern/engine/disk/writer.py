@@ -15,6 +15,7 @@ from saltern.contracts.errors import EngineError
 from saltern.engine.disk.labels import seal
 from saltern.engine.disk.ledger import Record
 from saltern.engine.disk.store import Store
+from saltern.engine.index import Entry
 
 _MOST_JOBS = 2**16  # a job holds no block's data, so this is a few megabytes
 
@@ -28,6 +29,7 @@ class Writer:
         self._store = store
         self._folder = store.folder
         self._buffer = bytearray(store.folder.layout.block_bytes)
+        self._window_buffer = bytearray(store.folder.layout.window_bytes)
         self._doomed = set(store.strays)  # files that are yet to be removed
         self._unsynced = False  # whether a row has been erased since the last sync
         self._stopped = False
@@ -42,6 +44,9 @@ class Writer:
 
     def write(self, record: Record, block: int) -> None:
         self._jobs.put(partial(self._write, record, block))
+
+    def write_window(self, record: Record, entry: Entry) -> None:
+        self._jobs.put(partial(self._write_window, record, entry, entry.window, entry.windows_lost))
 
     def stamp(self, record: Record) -> None:
         self._jobs.put(partial(self._stamp, record))
@@ -104,6 +109,16 @@ class Writer:
             raise
         self._doomed.remove(record.digest)
         record.written = self.opening
+
+    def _write_window(self, record: Record, entry: Entry, block: int, lost: int) -> None:
+        if record.written != self.opening or record.gone or record.windowed:
+            return
+        self._store.runner.read_block(block, self._window_buffer)
+        if entry.windows_lost == lost and not self._stopped:  # or the copy may be of another
+            first = record.parent is None
+            self._folder.write_window(record.digest, self._window_buffer, first=first)
+            record.windowed = True
+            self._stamp(record)
 
     def _stamp(self, record: Record) -> None:
         if record.written == self.opening and not record.gone:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from saltern.backends.runner import NO_BLOCK
 from saltern.contracts.errors import SessionNotFound, SessionRefused, TransferFailed
 from saltern.contracts.handoff import KvSession
 from saltern.contracts.options import Endpoint
@@ -23,7 +24,7 @@ class Pull:
         self,
         session: KvSession,
         claim: Claim,
-        blocks: list[int],
+        blocks: list[tuple[int, int]],  # each with its window block, or NO_BLOCK
         landing: Landing,
         *,
         trust: Trust,
@@ -66,12 +67,14 @@ class Pull:
                 kind = SessionNotFound if verdict.kind == "unknown" else SessionRefused
                 self.error = kind(verdict.reason)
                 return
-            buffer = bytearray(self._trust.block_bytes)
-            for block in self._blocks:
+            buffers = bytearray(self._trust.block_bytes), bytearray(self._trust.window_bytes)
+            for pair in self._blocks:
                 if self._landing.closed:
                     return
-                channel.receive_block(buffer)
-                self._landing.write(block, buffer)
+                for block, buffer in zip(pair, buffers, strict=True):
+                    if block != NO_BLOCK:
+                        channel.receive_block(buffer)
+                        self._landing.write(block, buffer)
                 self.arrived += 1
 
     def _fail(self, cause: object) -> None:

@@ -21,6 +21,7 @@ from saltern.engine.handoff.trust import Subject
 from saltern.engine.handoff.wire import Claim
 from saltern.engine.landing import Landing
 from saltern.engine.sequence import Group, Sequence
+from saltern.engine.windows import block_at
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Decode(Member):
     def __init__(self, runner: Runner, terms: Membership, cache: KvCache, board: Board) -> None:
         super().__init__(runner, terms, cache, board)
         self._arrivals: dict[Sequence, _Arrival] = {}
+        self._stranded: list[Sequence] = []
         self._releaser = Releaser(terms.trust, terms.transfer_timeout_s)
 
     def check(self, request: Request) -> None:
@@ -68,8 +70,9 @@ class Decode(Member):
         if session is None:
             return
         start = sequence.computed  # whole blocks, from the cache
-        stop = max(start, min(sequence.first_wanted, len(group.request.prompt)))
-        blocks = sequence.blocks[start // size : blocks_for(stop, size)].tolist()
+        stop = max(start, sequence.pullable)
+        indices = range(start // size, blocks_for(stop, size))
+        blocks = [(sequence.blocks[index], block_at(sequence, index)) for index in indices]
         subject = self._trust.subject(group.request, self.runner.fingerprint)
         sequence.landing = Landing(self.runner)
         pull = Pull(
@@ -105,7 +108,14 @@ class Decode(Member):
                 # One that is resumed computes the rest: the lost engine may have used its session.
                 if group.request.resume is None:
                     failures.append((group, pull.error))
+                elif sequence.window_start:
+                    group.cached_tokens = None
+                    self._stranded.append(sequence)
         return failures
+
+    def take_stranded(self) -> list[Sequence]:
+        stranded, self._stranded = self._stranded, []
+        return [sequence for sequence in stranded if sequence.blocks]
 
     def close(self) -> None:
         self._releaser.wait(_CLOSE_S)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from saltern.backends.runner import Runner
+from saltern.backends.runner import NO_BLOCK, Runner
 from saltern.contracts.board import Board
 from saltern.contracts.errors import RoleMismatch
 from saltern.contracts.handoff import FreeSession, HandoffCommand, KvSession
@@ -16,6 +16,7 @@ from saltern.engine.handoff.server import BlockServer
 from saltern.engine.handoff.sessions import Held, Sessions
 from saltern.engine.handoff.side import Member, Membership
 from saltern.engine.sequence import Sequence
+from saltern.engine.windows import block_at
 
 MAX_SESSIONS = 2**14  # the pool is no bound, since those of equal prompts share their blocks
 
@@ -58,8 +59,11 @@ class Prefill(Member):
             self._drop_oldest(0.0)
         count = blocks_for(len(group.request.prompt), self._cache.block_size)
         subject = self._trust.subject(group.request, self.runner.fingerprint)
-        held = Held(subject, group.namespace, self.runner, sequence.blocks[:count].tolist())
-        self._cache.pool.share(held.blocks)
+        blocks = sequence.blocks[:count].tolist()
+        window_blocks = [block_at(sequence, index) for index in range(count)]
+        held = Held(subject, group.namespace, self.runner, blocks, window_blocks)
+        self._cache.pool.share(blocks)
+        self._cache.pool.windows.share(block for block in window_blocks if block != NO_BLOCK)
         self._sessions.add(held)
         self._board.set_sessions(len(self._sessions))
         session = KvSession(
@@ -98,6 +102,7 @@ class Prefill(Member):
     def _release(self) -> bool:
         for held in (ended := self._sessions.take_ended()):
             self._cache.pool.release(held.blocks)
+            self._cache.pool.windows.release([b for b in held.window_blocks if b != NO_BLOCK])
         if ended:
             self._board.set_sessions(len(self._sessions))
         return bool(ended)

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+from saltern.backends.runner import NO_BLOCK
 from saltern.engine.handoff.sessions import Held, Sessions
 from saltern.engine.handoff.trust import Trust
 from saltern.engine.handoff.wire import QUESTION, Channel, Claim, Free, Verdict
@@ -74,14 +75,16 @@ class BlockServer:
             if reason := held.subject.mismatch(claim.subject):
                 return channel.send(Verdict("refused", reason))
             channel.send(Verdict("granted"))
-            self._send(channel, held, held.blocks[claim.first : claim.first + claim.count])
+            self._send(channel, held, slice(claim.first, claim.first + claim.count))
         finally:
             self._sessions.end(held.id)
 
-    def _send(self, channel: Channel, held: Held, blocks: list[int]) -> None:
-        buffer = bytearray(self._trust.block_bytes)
-        for block in blocks:
-            held.runner.read_block(block, buffer)
-            if held.ended:  # so the copy may be of another's block
-                return
-            channel.send_block(buffer)
+    def _send(self, channel: Channel, held: Held, run: slice) -> None:
+        buffers = bytearray(self._trust.block_bytes), bytearray(self._trust.window_bytes)
+        for pair in zip(held.blocks[run], held.window_blocks[run], strict=True):
+            for block, buffer in zip(pair, buffers, strict=True):
+                if block != NO_BLOCK:
+                    held.runner.read_block(block, buffer)
+                    if held.ended:  # so the copy may be of another's block
+                        return
+                    channel.send_block(buffer)

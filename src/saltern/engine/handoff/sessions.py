@@ -18,6 +18,7 @@ class Held:
     namespace: Namespace
     runner: Runner
     blocks: list[int]
+    window_blocks: list[int]  # beside those; NO_BLOCK where the last token sees none
     id: int = field(default_factory=lambda: 1 + secrets.randbelow(2**53 - 1), repr=False)
     made_s: float = field(default_factory=time.monotonic)
     claimed: bool = False

@@ -78,6 +78,10 @@ class Side:
         """Count the blocks that have arrived. Return the requests that have to fail."""
         return []
 
+    def take_stranded(self) -> list[Sequence]:
+        """Those whose pull has ended short of their window blocks, and that have to start over."""
+        return []
+
     def tidy(self) -> bool:
         """Let go of the sessions that have ended, and tell whether there were any."""
         return False

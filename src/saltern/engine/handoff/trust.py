@@ -44,7 +44,8 @@ class Trust:
         salt = f"saltern fleet {TRANSFER_VERSION}".encode()
         self._key = hashlib.pbkdf2_hmac("sha256", key, salt, _ROUNDS)
         self._layout_of = layout_of
-        self.block_bytes = layout_of("").block_bytes
+        layout = layout_of("")
+        self.block_bytes, self.window_bytes = layout.block_bytes, layout.window_bytes
 
     def subject(self, request: Request, fingerprint: str) -> Subject:
         root = root_hash(request.namespace)
