@@ -111,19 +111,27 @@ def _randomize(model: Any, seed: int) -> None:
     """transformers' own initial values give flat attention and logits, which hide mistakes."""
     import torch
 
-    generator = torch.Generator().manual_seed(seed)
+    generator, family = torch.Generator().manual_seed(seed), model.config.model_type
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if name.lower().endswith("norm.weight"):
-                weight.copy_(1 + 0.2 * noise)
-            elif name.endswith(".bias"):
+            if name.endswith("bias"):
                 weight.copy_(0.5 * noise)
+            elif name.endswith(".sinks"):
+                weight.copy_(4 + noise)
+            elif "gemma" in family and ".post_" in name:  # or its embedding drowns the layers
+                weight.copy_(5 + noise)
+            elif weight.ndim == 1:  # a norm's, to which Gemma adds 1
+                weight.copy_(("gemma" not in family) + 0.2 * noise)
             else:
-                weight.copy_(_gain(name) * noise / weight.shape[1] ** 0.5)
+                transposed = ".c_" in name or (family == "gpt_oss" and weight.ndim == 3)
+                inputs = weight.shape[-2 if transposed else -1]
+                weight.copy_(_gain(name) * noise / inputs**0.5)
 
 
 def _gain(name: str) -> float:
     """Spread logits and attention scores over a few units, as in a trained model."""
     module = name.split(".")[-2]
-    return {"embed_tokens": 3.0, "lm_head": 3.0, "q_proj": 1.5, "k_proj": 1.5}.get(module, 1.0)
+    if module in ("embed_tokens", "lm_head", "wte", "wpe"):
+        return 3.0
+    return 1.5 if module in ("q_proj", "k_proj", "qkv_proj", "c_attn") else 1.0

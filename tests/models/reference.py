@@ -50,7 +50,11 @@ def saltern_logprobs(folder: Path, tokens: Sequence[int], **options: str) -> np.
 
 
 def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",  # the others ignore soft caps
+    )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1).numpy()
 

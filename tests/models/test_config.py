@@ -46,7 +46,7 @@ def test_absent_keys_take_the_defaults_of_transformers(family, values):
 def test_rope_frequencies_match_transformers(values):
     values = {"max_position_embeddings": 131072} | values
     expected = LlamaRotaryEmbedding(AutoConfig.for_model("llama", **copy.deepcopy(values))).inv_freq
-    np.testing.assert_allclose(read_llama(Config(values)).rope.frequencies, expected, rtol=5e-7)
+    np.testing.assert_allclose(read_llama(Config(values)).ropes[0].frequencies, expected, rtol=5e-7)
 
 
 @pytest.mark.parametrize(

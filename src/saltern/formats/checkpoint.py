@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from saltern.formats.gguf_model import (
 )
 from saltern.formats.gguf_vocabulary import read_tokens
 from saltern.formats.json_file import is_inner_path, read_json, read_optional_json
+from saltern.formats.mxfp4 import BLOCK_WEIGHTS, MXFP4
 from saltern.formats.safetensors import read_tensors
 from saltern.formats.sentence_files import is_encoder, read_modules
 from saltern.formats.tensor import ITEM_BYTES, Tensor
@@ -56,6 +57,22 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Return a tensor that can be read and has the shape that the config implies."""
+        return self._checked(name, shape, ITEM_BYTES)
+
+    def mxfp4(self, name: str, *shape: int) -> Tensor:
+        """Join the two tensors that hold MXFP4 weights of this shape."""
+        *rows, inputs = shape
+        if inputs % BLOCK_WEIGHTS:
+            raise ModelError(
+                f"Tensor {name}_blocks holds MXFP4 blocks of {BLOCK_WEIGHTS} weights, "
+                f"but {self.config_name} calls for rows of {inputs}."
+            )
+        blocks = (*rows, inputs // BLOCK_WEIGHTS)
+        codes = self._checked(f"{name}_blocks", (*blocks, BLOCK_WEIGHTS // 2), ("U8",))
+        exponents = self._checked(f"{name}_scales", blocks, ("U8",))
+        return replace(codes, dtype=MXFP4, shape=shape, exponents=exponents)
+
+    def _checked(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> Tensor:
         tensor = self.tensors.get(name)
         mismatch = "Check that the config and the weights belong to the same model."
         if tensor is None:
@@ -63,10 +80,10 @@ class Checkpoint:
                 f"The weights in {self.folder} lack tensor {name}, "
                 f"which {self.config_name} calls for. {mismatch}"
             )
-        if tensor.dtype not in ITEM_BYTES and not self.gguf_file:  # its reader checks every type
+        if tensor.dtype not in dtypes and not self.gguf_file:  # its reader checks every type
             raise ModelError(
                 f"Tensor {name} in {tensor.path} has dtype {reprlib.repr(tensor.dtype)}. "
-                f"Use weights in one of: {', '.join(ITEM_BYTES)}."
+                f"Use weights in one of: {', '.join(dtypes)}."
             )
         if tensor.shape != shape:
             raise ModelError(
@@ -121,11 +138,11 @@ def _open_folder(folder: Path, weights: bool) -> Checkpoint:
 
 def refuse_quantized(config: Mapping[str, Any]) -> None:
     quantization = config.get("quantization_config")
-    if quantization:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if quantization and (method, config.get("model_type")) != ("mxfp4", "gpt_oss"):
         raise ModelError(
             f"{CONFIG} has a quantization_config{f' ({reprlib.repr(method)})' if method else ''}, "
-            "and quantized safetensors are not supported. "
+            "and quantized safetensors are not supported, except gpt-oss in MXFP4. "
             f"Use the model's unquantized weights, in one of: {', '.join(ITEM_BYTES)}."
         )
 

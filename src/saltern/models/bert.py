@@ -1,10 +1,9 @@
 """BERT, RoBERTa and XLM-RoBERTa: one architecture, but for position numbers and tensor names."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from saltern.backends.ops import Activation
-from saltern.models.architecture import MAX_LAYERS, MAX_WIDTH
+from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH
 from saltern.models.config import Config
 
 _DEFAULTS = {
@@ -19,16 +18,6 @@ _DEFAULTS = {
     "position_embedding_type": "absolute",
     "pad_token_id": 1,  # only RoBERTa's matters
     "num_labels": 2,
-}
-_ACTIVATIONS: Mapping[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "silu": "silu",
-    "swish": "silu",
 }
 _CLASSIFIER = "ForSequenceClassification"
 _CLASSES = ("Model", "ForMaskedLM", "ForPreTraining", _CLASSIFIER)
@@ -75,7 +64,7 @@ def read_bert(config: Config) -> EncoderArchitecture:
         inner=config.integer("intermediate_size"),
         heads=heads,
         layers=config.integer("num_hidden_layers", most=MAX_LAYERS),
-        activation=_ACTIVATIONS[config.choice("hidden_act", tuple(_ACTIVATIONS))],
+        activation=ACTIVATIONS[config.choice("hidden_act", tuple(ACTIVATIONS))],
         epsilon=config.number("layer_norm_eps"),
         labels=_read_labels(config) if _has_classifier(config) else (),
         prefix="roberta." if roberta else "bert.",

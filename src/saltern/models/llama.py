@@ -27,5 +27,5 @@ def read_llama(config: Config) -> Architecture:
 def read_mistral(config: Config) -> Architecture:
     config = config.with_defaults(_MISTRAL_DEFAULTS)
     base = read_architecture(config)
-    sliding = [config.has("sliding_window")] * len(base.windows)
+    sliding = [config.has("sliding_window")] * base.layers
     return replace(base, windows=read_windows(config, sliding))

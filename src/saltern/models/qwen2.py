@@ -18,7 +18,7 @@ _DEFAULTS = {
 def read_qwen2(config: Config) -> Architecture:
     config = config.with_defaults(_DEFAULTS)
     base = read_architecture(config)
-    layers = len(base.windows)
+    layers = base.layers
     enabled = config.flag("use_sliding_window") and config.has("sliding_window")
     first_sliding = config.integer("max_window_layers", least=0) if enabled else layers
     windows = read_windows(config, [index >= first_sliding for index in range(layers)])

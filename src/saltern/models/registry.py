@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,48 +14,75 @@ from saltern.formats.sentence_files import ENCODER_TYPES, is_encoder
 from saltern.models.architecture import Architecture
 from saltern.models.bert import EncoderArchitecture, read_bert
 from saltern.models.config import Config
-from saltern.models.decoder import build_decoder
 from saltern.models.encoder import Encoder, assemble_encoder
+from saltern.models.gemma2 import read_gemma2
+from saltern.models.gemma3 import Gemma3Weights, read_gemma3, read_gemma3_text
+from saltern.models.gpt2 import Gpt2Weights, read_gpt2
+from saltern.models.gpt_oss import GptOssWeights, read_gpt_oss
 from saltern.models.llama import read_llama, read_mistral
+from saltern.models.mixtral import MixtralWeights, read_mixtral
+from saltern.models.phi3 import Phi3Weights, read_phi3
 from saltern.models.qwen2 import read_qwen2
 from saltern.models.qwen3 import read_qwen3
+from saltern.models.qwen3_moe import read_qwen3_moe
 from saltern.models.sentence import read_recipe
+from saltern.models.smollm3 import read_smollm3
+from saltern.models.weights import Weights
 
 __all__ = [
     "build_encoder",
     "build_model",
     "check_supported",
     "encoder_builder",
+    "find_weights",
     "is_encoder",
-    "ties_embeddings",
+    "read_family",
 ]
 
-_FAMILIES: Mapping[str, Callable[[Config], Architecture]] = {
-    "llama": read_llama,
-    "mistral": read_mistral,
-    "qwen2": read_qwen2,
-    "qwen3": read_qwen3,
+
+@dataclass(frozen=True, slots=True)
+class _Family:
+    read: Callable[[Config], Architecture]
+    weights: type[Weights] = Weights
+    suffix: str = "ForCausalLM"  # of the class in transformers that generates text
+
+
+_FAMILIES: Mapping[str, _Family] = {
+    "llama": _Family(read_llama),
+    "mistral": _Family(read_mistral),
+    "qwen2": _Family(read_qwen2),
+    "qwen3": _Family(read_qwen3),
+    "qwen3_moe": _Family(read_qwen3_moe),
+    "mixtral": _Family(read_mixtral, MixtralWeights),
+    "gemma2": _Family(read_gemma2),
+    "gemma3": _Family(read_gemma3, Gemma3Weights, "ForConditionalGeneration"),
+    "gemma3_text": _Family(read_gemma3_text, Gemma3Weights),
+    "phi3": _Family(read_phi3, Phi3Weights),
+    "smollm3": _Family(read_smollm3),
+    "gpt_oss": _Family(read_gpt_oss, GptOssWeights),
+    "gpt2": _Family(read_gpt2, Gpt2Weights, "LMHeadModel"),
 }
 
 
 def check_supported(config: Mapping[str, Any], folder: Path | None = None) -> None:
     """Refuse what the config, or a folder's small files, rule out before weights are downloaded."""
     if not is_encoder(config):
-        _read_architecture(config, CONFIG)
+        read_family(config)
         return
     _read_encoder(config)
     if folder:
         read_recipe(folder, Config(config))
 
 
-def build_model(checkpoint: Checkpoint) -> Model:
-    """Build a text generator."""
-    return build_decoder(_read_architecture(checkpoint.config, checkpoint.config_name), checkpoint)
+def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Model:
+    """Build a text generator. Only a model with LongRoPE depends on the context asked for."""
+    return find_weights(checkpoint, max_model_len).decoder()
 
 
-def ties_embeddings(checkpoint: Checkpoint) -> bool:
-    """Whether a generator's config says that its head is its embedding."""
-    return _read_architecture(checkpoint.config, checkpoint.config_name).tied_embeddings
+def find_weights(checkpoint: Checkpoint, max_model_len: int | None = None) -> Weights:
+    """A generator's tensors, as its family names them."""
+    architecture = read_family(checkpoint.config, checkpoint.config_name, max_model_len)
+    return _FAMILIES[checkpoint.config["model_type"]].weights(architecture, checkpoint)
 
 
 def build_encoder(checkpoint: Checkpoint) -> Encoder:
@@ -75,19 +103,24 @@ def _read_encoder(config: Mapping[str, Any]) -> EncoderArchitecture:
     return read_bert(Config(config))
 
 
-def _read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
+def read_family(
+    config: Mapping[str, Any], source: str = CONFIG, max_model_len: int | None = None
+) -> Architecture:
+    """Read a generator's config. `source` is what messages call it."""
     model_type, classes = config.get("model_type"), config.get("architectures")
     if is_encoder(config):
         raise ModelError(f"A text generator is needed here, but {model_type} is an encoder.")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise _unsupported("model_type", model_type)
+    family = _FAMILIES[model_type]
     # A classifier or an embedding model shares its family's model_type, but predicts no tokens.
     if classes and not (
-        isinstance(classes, list) and any(str(name).endswith("ForCausalLM") for name in classes)
+        isinstance(classes, list)
+        and any(str(name).endswith(("ForCausalLM", family.suffix)) for name in classes)
     ):
         raise _unsupported("architectures", classes)
     refuse_quantized(config)
-    return _FAMILIES[model_type](Config(config, source=source))
+    return family.read(Config(config, source=source, max_model_len=max_model_len))
 
 
 def _unsupported(key: str, value: object) -> ModelError:
@@ -99,3 +132,7 @@ def _unsupported(key: str, value: object) -> ModelError:
         f"generators (...ForCausalLM) with one of these model types: {', '.join(_FAMILIES)}; "
         f"and embedding models and cross-encoders with one of these: {', '.join(ENCODER_TYPES)}."
     )
+
+
+def ties_embeddings(checkpoint: Checkpoint) -> bool:
+    return find_weights(checkpoint).arch.tied_embeddings
