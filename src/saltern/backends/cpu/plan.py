@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from saltern.backends.cpu import abi
-from saltern.backends.cpu.recorder import WINDOW_BLOCKS, Buffer, Recorder
+from saltern.backends.cpu.calls import Buffer
+from saltern.backends.cpu.recorder import WINDOW_BLOCKS, Recorder
 from saltern.backends.cpu.weights import Weight
 from saltern.backends.ops import Rope
 from saltern.backends.runner import Capacity

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from saltern.backends.cpu.abi import ACTIVATIONS, GATINGS, MAX_HEAD_DIM, POOLINGS, Format, Op
+from saltern.backends.cpu.abi import ACTIVATIONS, MAX_HEAD_DIM, POOLINGS, Format, Op
+from saltern.backends.cpu.calls import Buffer, RecordedCall, with_gating
 from saltern.backends.cpu.precision import Precision
-from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack, Weight
+from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack
 from saltern.backends.ops import (
     Activation,
     Attention,
@@ -24,40 +25,6 @@ from saltern.contracts.errors import ModelError
 from saltern.formats.tensor import Tensor
 
 WINDOW_BLOCKS = False  # until the engine hands out window blocks
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Buffer:
-    """The output of one call."""
-
-    width: int
-    wanted_only: bool = False
-    fan: int = 1  # its rows for each row of the step: one for each chosen expert
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RecordedCall:
-    """A `struct call`, before its buffers and weights have addresses."""
-
-    op: Op
-    out: Buffer
-    source: Buffer | None = None
-    add: Buffer | None = None
-    matrix: PackedMatrix | None = None
-    vector: PackedVector | Rope | None = None
-    query_norm: PackedVector | None = None
-    key_norm: PackedVector | None = None
-    layer: int = 0
-    window: int = 0
-    variant: int = 0
-    epsilon: float = 0.0
-    scale: float = 1.0
-    limit: float = 0.0
-
-    @property
-    def weights(self) -> list[Weight]:
-        used = (self.matrix, self.vector, self.query_norm, self.key_norm)
-        return [weight for weight in used if isinstance(weight, Weight)]
 
 
 @dataclass(slots=True)
@@ -269,13 +236,6 @@ class Recorder:
     def _add(self, call: RecordedCall) -> Buffer:
         self.calls.append(call)
         return call.out
-
-
-def with_gating(call: RecordedCall, gating: Gating | Clamped) -> RecordedCall:
-    if isinstance(gating, Clamped):
-        variant = GATINGS.index("clamped")
-        return replace(call, variant=variant, scale=gating.alpha, limit=gating.limit)
-    return replace(call, variant=GATINGS.index(gating))
 
 
 def _positive(value: float, name: str) -> float:
