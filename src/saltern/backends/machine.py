@@ -1,5 +1,6 @@
 """What this process may use of the machine, with a container's limits counted."""
 
+import ctypes
 import math
 import os
 import platform
@@ -40,6 +41,16 @@ def usable_memory_bytes(root: Path = _ROOT) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def count_gpus() -> int:
+    """The NVIDIA GPUs that this process may use. It asks the driver, and so needs no torch."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def cpu_name() -> str:

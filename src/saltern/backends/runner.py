@@ -135,6 +135,8 @@ class Footprint:
     kv_bytes_per_token: int  # in the layers that see every earlier token; there may be none
     window_bytes_per_token: int = 0  # in the layers with a sliding window
     window: int | None = None  # the widest of those windows
+    device: str = "cpu"
+    exact: bool = True  # whether tests have shown that a row's bits do not depend on its batch
 
 
 class Backend(Protocol):

@@ -39,7 +39,7 @@ class Load:
 class EngineInfo:
     """The facts fixed when an engine starts."""
 
-    fingerprint: str  # equal fingerprints give equal bits
+    fingerprint: str  # equal fingerprints give equal bits, if the backend is exact
     vocab_size: int
     max_model_len: int
     max_num_seqs: int
@@ -58,6 +58,8 @@ class EngineInfo:
     role: Role = "aggregated"
     kv_transfer_endpoint: str | None = None  # of a prefill engine, as bound
     kv_transfer_advertise: str | None = None  # as its sessions name it; both are tcp://HOST:PORT
+    device: str = "cpu"
+    exact: bool = False  # the backend's tested promise, on this device
 
     @property
     def encode_limits(self) -> EncodeLimits | None:

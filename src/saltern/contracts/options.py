@@ -394,6 +394,18 @@ class ModelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
+    device: str = _option(
+        "auto",
+        OneOf(("auto", "cpu", "cuda")),
+        "Compute",
+        "auto takes an NVIDIA GPU if there is one and the torch extra is installed",
+    )
+    backend: str = _option(
+        "auto",
+        OneOf(("auto", "native", "torch")),
+        "Compute",
+        "auto is native on the CPU and torch on a GPU",
+    )
     quantization: str = _option(
         "none",
         OneOf(("none", "int8", "int4")),
@@ -482,6 +494,7 @@ class EngineOptions(Options):
         if isinstance(folder := vars(self)["kv_disk"], os.PathLike):
             object.__setattr__(self, "kv_disk", os.fspath(folder))
         super().__post_init__()
+        self._check_backend()
         self._check_events()
         self._settle_disk()
         self._check_role()
@@ -495,6 +508,21 @@ class EngineOptions(Options):
             endpoint = Endpoint.join(server.host, 0)
         key = self.fleet_key or server.admin_key
         return dataclasses.replace(self, fleet_key=key, kv_transfer_endpoint=endpoint)
+
+    def native_only(self) -> str | None:
+        """A flag in force, with its value, that only the native backend can honour."""
+        if self.quantization != "none":
+            return f"--quantization {self.quantization}"
+        return None if self.arithmetic == "auto" else f"--arithmetic {self.arithmetic}"
+
+    def _check_backend(self) -> None:
+        if self.backend == "native" and self.device == "cuda":
+            raise InvalidOption("--device cuda needs --backend torch: native runs on the CPU only.")
+        if (flag := self.native_only()) and (self.backend == "torch" or self.device == "cuda"):
+            other = "--backend torch" if self.backend == "torch" else "--device cuda"
+            raise InvalidOption(
+                f"{flag} needs the native backend, so it cannot go with {other}. Leave one out."
+            )
 
     def _check_role(self) -> None:
         for name in ("kv_transfer_endpoint", "kv_transfer_advertise"):

@@ -4,13 +4,15 @@ import subprocess
 from pathlib import Path
 
 from saltern import __version__
+from saltern.backends.choice import choose
 from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model
+from saltern.backends.runner import Footprint
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.launch.encoders import plan_encoder_backend
-from saltern.launch.preparing import find_supported, quantization_in_force
+from saltern.launch.preparing import context_note, find_supported, quantization_in_force
 from saltern.launch.progress import show_progress
 from saltern.launch.wiring import plan_backend, plan_disk
 from saltern.models.encoder import Encoder
@@ -27,12 +29,19 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     _show("Threads", f"{options.threads or usable_cpus()} ({usable_cpus()} usable cores)")
     _show("Memory", format_size(usable_memory_bytes()))
     _show("GPU", _gpus())
+    choice = choose(options)
+    unused = f" (the GPU is not used: {choice.passed_over})" if choice.passed_over else ""
+    _show("Backend", f"{choice.backend} on {choice.device}{unused}")
 
     source = find_supported(name, model_options, options, show_progress)
     supported = f"{name}: the architecture is supported"
     if source.is_file() or source == Path(name).absolute() or any(source.glob("*.safetensors")):
         checkpoint = open_checkpoint(source)
-        model = (build_encoder if is_encoder(checkpoint.config) else build_model)(checkpoint)
+        model = (
+            build_encoder(checkpoint)
+            if is_encoder(checkpoint.config)
+            else build_model(checkpoint, options.max_model_len)
+        )
         _show("Model", supported)
         if quantization := quantization_in_force(checkpoint, options):
             _show("Quantization", quantization)
@@ -40,6 +49,8 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
             _show_encoder_plan(source, model, options)
         else:
             _show_plan(source, model, options)
+            if note := context_note(checkpoint, options):
+                _show("Note", note)
     else:
         _show("Model", supported if source.is_dir() else f"{name}: on the hub, and not checked")
         _show("Memory plan", "needs the weights, which `saltern serve` downloads")
@@ -51,6 +62,7 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
     template = load_chat_template(source, tokenizer, None)
     _show("Chat template", "found" if template else "none; chat needs --chat-template")
     backend, plan = plan_backend(model, options)
+    _show_exactness(backend.footprint)
     capacity = plan.capacity
     _show("Context", f"{capacity.max_model_len} tokens, up to {plan.max_num_seqs} sequences")
     _show(
@@ -73,7 +85,8 @@ def _show_encoder_plan(source: Path, model: Encoder, options: EngineOptions) -> 
     else:
         steps = f"{' and '.join(model.pooling)} pooling{', normalized' * model.normalize}"
         _show("Kind", f"an embedding model: {model.width} dimensions, {steps}")
-    _, plan = plan_encoder_backend(model, options)
+    backend, plan = plan_encoder_backend(model, options)
+    _show_exactness(backend.footprint)
     limits = plan.limits
     _show(
         "Context",
@@ -92,8 +105,12 @@ def _gpus() -> str:
         return "none found (no nvidia-smi)"
     except (OSError, subprocess.SubprocessError):
         return "none found (nvidia-smi failed)"
-    found = "; ".join(listing.stdout.splitlines())
-    return f"{found} (not used: saltern computes on the CPU)" if found else "none found"
+    return "; ".join(listing.stdout.splitlines()) or "none found"
+
+
+def _show_exactness(footprint: Footprint) -> None:
+    untested = f"not promised: {footprint.backend} has not been tested for it on this hardware"
+    _show("Exactness", "promised" if footprint.exact else untested)
 
 
 def _show(label: str, value: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from saltern.backends.cpu.backend import CpuEncoderBackend
+from saltern.backends.choice import encoder_backend
 from saltern.backends.encoding import EncoderBackend, EncoderRunner
 from saltern.backends.machine import usable_memory_bytes
 from saltern.contracts.board import Board
@@ -23,12 +23,7 @@ from saltern.models.registry import encoder_builder
 def plan_encoder_backend(
     model: Encoder, options: EngineOptions
 ) -> tuple[EncoderBackend, EncoderPlan]:
-    backend = CpuEncoderBackend(
-        model,
-        threads=options.threads,
-        quantization=options.quantization,
-        arithmetic=options.arithmetic,
-    )
+    backend = encoder_backend(model, options)
     return backend, plan_encoder(backend, model, options, usable_bytes=usable_memory_bytes())
 
 
@@ -57,6 +52,8 @@ def load_encoder(
         max_num_batched_tokens=plan.limits.max_num_tokens,
         block_size=0,
         backend=backend.footprint.backend,
+        device=backend.footprint.device,
+        exact=backend.footprint.exact,
         cpu_tier=backend.footprint.cpu_tier,
         threads=backend.footprint.threads,
         weight_bytes=plan.weight_bytes,

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from saltern.backends.choice import choose
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.contracts.progress import Progress
@@ -23,7 +24,14 @@ from saltern.formats.json_file import read_json
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, write_facts
 from saltern.launch.parent import Parent, unwinding_on_sigterm
-from saltern.models.registry import build_encoder, build_model, check_supported, is_encoder
+from saltern.models.registry import (
+    build_encoder,
+    build_model,
+    check_supported,
+    is_encoder,
+    read_family,
+)
+from saltern.models.rope import MAX_POSITIONS
 from saltern.text.chat import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 
@@ -32,6 +40,7 @@ logger = logging.getLogger(__name__)
 # An encoder refuses every other option, and so each new one until it is listed here.
 _ENCODER_OPTIONS = {
     *("served_model_name", "revision", "quantization", "arithmetic", "threads"),
+    *("backend", "device"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_queued_requests"),
 }
 
@@ -62,12 +71,15 @@ def main(parent: Parent) -> int:
 def prepare_model(
     name: str, model_options: ModelOptions, engine_options: EngineOptions, progress: Progress
 ) -> Prepared:
+    choose(engine_options)  # a missing GPU or extra is refused before any download
     find_supported(name, model_options, engine_options, progress)
     source = find_model(name, revision=model_options.revision, progress=progress)
     checkpoint = open_checkpoint(source)
     if is_encoder(checkpoint.config):
         return _prepare_encoder(name, checkpoint, model_options, engine_options)
     vocab_size = build_model(checkpoint).vocab_size
+    if note := context_note(checkpoint, engine_options):
+        logger.warning("%s", note)
     quantization = quantization_in_force(checkpoint, engine_options)
     return prepare_text(name, checkpoint, vocab_size, model_options, quantization)
 
@@ -158,8 +170,23 @@ def _check_encoder_options(name: str, *sets: ModelOptions | EngineOptions) -> No
 
 def quantization_in_force(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
     """Name the types that the weights are served in, if they are quantized."""
-    asked = None if options.quantization == "none" else options.quantization
-    return "+".join(checkpoint.block_types) or asked
+    asked = [] if options.quantization == "none" else [options.quantization]
+    stored = checkpoint.block_types
+    return "+".join(stored if checkpoint.gguf_file and stored else stored + asked) or None
+
+
+def context_note(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
+    """Tell of a longer context that has to be asked for."""
+    usual, longest = (
+        read_family(checkpoint.config, checkpoint.config_name, asked).max_positions
+        for asked in (None, MAX_POSITIONS)
+    )
+    if options.max_model_len or usual == longest:
+        return None
+    return (
+        f"This model is served with its short context, of {usual} tokens. --max-model-len gives "
+        f"up to {longest}, with LongRoPE factors that also change the answers to short prompts."
+    )
 
 
 def _generation_config(checkpoint: Checkpoint, options: ModelOptions) -> Mapping[str, Any]:

@@ -140,9 +140,10 @@ def _announce(directory: Directory, url: str, grpc_port: int | None) -> None:
     quantization = f"quantization {model.quantization}, " if model.quantization else ""
     cache = "" if model.encoder else f" + KV cache up to {format_size(info.kv_cache_bytes)}"
     grpc = "" if grpc_port is None else f"and gRPC on port {grpc_port} "
+    compute = f"CPU tier {info.cpu_tier}" if info.backend == "native" else f"torch on {info.device}"
     logger.info(
         f"saltern {__version__} serves {model.name} at {url} {grpc}"
-        f"(CPU tier {info.cpu_tier}, threads {info.threads}, context {info.max_model_len}, "
+        f"({compute}, threads {info.threads}, context {info.max_model_len}, "
         f"{quantization}memory: weights {format_size(info.weight_bytes)}{cache})",
         extra={"fields": {"url": url} | ({"grpc_port": grpc_port} if grpc else {})},
     )

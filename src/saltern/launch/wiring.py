@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from saltern import __version__
-from saltern.backends.cpu.backend import CpuBackend
+from saltern.backends.choice import decoder_backend
 from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
@@ -35,12 +35,7 @@ from saltern.models.registry import build_model
 
 
 def plan_backend(model: Model, options: EngineOptions) -> tuple[Backend, MemoryPlan]:
-    backend = CpuBackend(
-        model,
-        threads=options.threads,
-        quantization=options.quantization,
-        arithmetic=options.arithmetic,
-    )
+    backend = decoder_backend(model, options)
     plan = plan_memory(
         backend, options, max_positions=model.max_positions, usable_bytes=usable_memory_bytes()
     )
@@ -104,7 +99,7 @@ def load_engine(
         )
     edition = 0 if board is None else board.standing.edition
     weights, pack_folder = open_edition(checkpoint, edition, home)
-    model = build_model(weights)
+    model = build_model(weights, options.max_model_len)
     backend, plan = plan_backend(model, options)
     restarting = board is not None and board.processes().engine_restarts > 0
     if not restarting:
@@ -144,7 +139,7 @@ def _load_update(
     pack_folder: Path | None,
     progress: Progress,
 ) -> Runner:
-    backend, plan = plan_backend(build_model(weights), options)
+    backend, plan = plan_backend(build_model(weights, options.max_model_len), options)
     if plan.capacity.max_model_len != capacity.max_model_len:  # a restart would then fail
         raise InvalidOption(
             f"In these dtypes they leave memory for a context of {plan.capacity.max_model_len} "
@@ -164,6 +159,8 @@ def _engine_info(
         max_num_batched_tokens=plan.capacity.max_rows,
         block_size=plan.capacity.block_size,
         backend=footprint.backend,
+        device=footprint.device,
+        exact=footprint.exact,
         cpu_tier=footprint.cpu_tier,
         threads=footprint.threads,
         weight_bytes=plan.weight_bytes,

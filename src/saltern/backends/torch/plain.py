@@ -5,7 +5,7 @@ import torch
 from saltern.backends.ops import Activation, Clamped, Gating
 from saltern.backends.torch.activations import activate, gate
 from saltern.backends.torch.kernels import Bank, Layer, Linear, Scale
-from saltern.backends.torch.plain_attention import PagedAttention
+from saltern.backends.torch.plain_attention import ROW_MULTIPLE, PagedAttention, products
 from saltern.backends.torch.step import NO_SLOT, Step
 from saltern.formats.mxfp4 import CODE_VALUES
 
@@ -102,10 +102,11 @@ class PlainKernels:
         return out.add_(matrix.bias if expert is None else matrix.bias[expert])
 
     def _product(self, x: torch.Tensor, matrix: Linear, expert: int | None) -> torch.Tensor:
-        return x @ unpacked(matrix, expert).T
+        padded = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % ROW_MULTIPLE))
+        return products(padded[None], _unpacked(matrix, expert).T[None])[0, : len(x)]
 
 
-def unpacked(matrix: Linear, expert: int | None) -> torch.Tensor:
+def _unpacked(matrix: Linear, expert: int | None) -> torch.Tensor:
     """One matrix's values in float32."""
     weight = matrix.weight if expert is None else matrix.weight[expert]
     if matrix.scales is None:

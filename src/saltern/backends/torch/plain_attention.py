@@ -17,7 +17,7 @@ from saltern.backends.torch.step import Step
 
 _SPAN = 128  # MKL cuts a longer sum at places that depend on its length
 _KEY_MULTIPLE = 32  # whole vectors, in the softmax
-_ROW_MULTIPLE = 4  # MKL has other kernels, which sum differently, for fewer rows
+ROW_MULTIPLE = 4  # MKL has other kernels, which sum differently, for fewer rows
 _PIECE_ROWS = 64  # fewer waste less on masked keys, and more gather the keys less often
 GROUP_ITEMS = 1 << 21
 """The most floats in a group's scores or keys, unless one row needs more."""
@@ -113,10 +113,10 @@ def _attend(queries: torch.Tensor, layer: Layer, group: _Group) -> torch.Tensor:
     def by_head(x: torch.Tensor) -> torch.Tensor:
         return x[:, :used].view(pieces, kv_heads, rows, shared, -1)
 
-    padded = queries.new_zeros((batch, _padded(used, _ROW_MULTIPLE), head_dim))
+    padded = queries.new_zeros((batch, _padded(used, ROW_MULTIPLE), head_dim))
     picked = queries.index_select(0, group.rows).view(pieces, rows, kv_heads, shared, head_dim)
     torch.mul(picked.transpose(1, 2), layer.scale, out=by_head(padded))
-    scores = _products(padded, _gather(layer.keys, group.slots).mT)
+    scores = products(padded, _gather(layer.keys, group.slots).mT)
     if layer.soft_cap is not None:
         scores = soft_cap(scores, layer.soft_cap)
     behind = group.positions - torch.arange(keys, device=queries.device)
@@ -129,13 +129,13 @@ def _attend(queries: torch.Tensor, layer: Layer, group: _Group) -> torch.Tensor:
         by_head(wider)[..., 0] = layer.sinks.view(kv_heads, 1, shared)
         weights = wider.softmax(-1)[..., _KEY_MULTIPLE:]
     values = _gather(layer.values, group.slots)
-    out, *others = map(_products, weights.split(_SPAN, dim=2), values.split(_SPAN, dim=1))
+    out, *others = map(products, weights.split(_SPAN, dim=2), values.split(_SPAN, dim=1))
     for other in others:
         out.add_(other)
     return by_head(out).transpose(1, 2).reshape(pieces * rows, layer.heads, head_dim)
 
 
-def _products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.bmm(left, right)
 
 

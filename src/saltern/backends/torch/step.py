@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from saltern.backends.runner import NO_BLOCK, Capacity, Slice
+from saltern.backends.torch.staging import staged
 from saltern.contracts.errors import EngineError
 
 NO_SLOT = -1
@@ -151,6 +152,4 @@ class StepBuffers:
 
 
 def _send(source: npt.NDArray[np.int32], target: torch.Tensor) -> None:
-    staged = torch.from_numpy(source)
-    # torch reuses pinned memory only once the copy from it has run.
-    target.copy_(staged.pin_memory() if target.is_cuda else staged, non_blocking=True)
+    target.copy_(staged(source, target.device), non_blocking=True)
