@@ -113,7 +113,7 @@ def test_weights_wait_until_they_are_asked_for(hub):
 
 
 def test_a_start_shows_the_small_files_arriving_and_checks_them_first(hub, capsys):
-    hub.publish(SMALL | SINGLE | {"config.json": b'{"model_type": "gpt2"}'})
+    hub.publish(SMALL | SINGLE | {"config.json": b'{"model_type": "mamba"}'})
     with pytest.raises(ModelError, match="not supported"):
         LLM(MODEL)
     assert "Downloading tokenizer: 100%" in capsys.readouterr().err

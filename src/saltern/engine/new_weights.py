@@ -13,11 +13,12 @@ from saltern.formats.checkpoint import CONFIG, Checkpoint, open_checkpoint
 from saltern.formats.json_file import read_json
 from saltern.formats.safetensors import MAX_HEADER_BYTES, read_tensors
 from saltern.formats.sentence_files import is_encoder
-from saltern.formats.tensor import ITEM_BYTES, Tensor
-from saltern.models.registry import build_model, encoder_builder, ties_embeddings
+from saltern.formats.tensor import ITEM_BYTES, STORED_BYTES, Tensor
+from saltern.models.registry import build_model, encoder_builder, find_weights, read_family
+from saltern.models.rope import MAX_POSITIONS
+from saltern.models.weights import Weights
 
 _TOKENIZER = "tokenizer.json"
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _ROWS_AT_ONCE = 1024
 
 Build = Callable[[Checkpoint], object]
@@ -25,13 +26,21 @@ Build = Callable[[Checkpoint], object]
 
 
 def builder(checkpoint: Checkpoint) -> Build:
-    return encoder_builder(checkpoint) if is_encoder(checkpoint.config) else build_model
+    return encoder_builder(checkpoint) if is_encoder(checkpoint.config) else _build_generator
+
+
+def _build_generator(checkpoint: Checkpoint) -> object:
+    """With LongRoPE, the longest context has frequencies of its own."""
+    return build_model(checkpoint), read_family(
+        checkpoint.config, max_model_len=MAX_POSITIONS
+    ).ropes
 
 
 def upload_limit_bytes(base: Checkpoint) -> int:
     """Room for every tensor in float32, a tied one under both its names, and the header."""
     sizes = {name: math.prod(tensor.shape) for name, tensor in base.tensors.items()}
-    tied = [sizes[name] for name in _TIED if name in sizes]
+    pair = () if is_encoder(base.config) else find_weights(base).embedding_and_head
+    tied = [sizes[name] for name in pair if name in sizes]
     return 4 * (sum(sizes.values()) + (tied[0] if len(tied) == 1 else 0)) + MAX_HEADER_BYTES
 
 
@@ -42,8 +51,11 @@ def from_upload(
     sent = read_tensors(path)
     if not sent:
         raise ModelError(f"{path} holds no tensor.")
-    _join_tied(sent, current)
-    uncopied = {name for name, each in base.tensors.items() if each.dtype not in ITEM_BYTES}
+    if not is_encoder(current.config):
+        weights = find_weights(current)
+        sent = _respelled(sent, weights)
+        _join_tied(sent, weights)
+    uncopied = {name for name, each in base.tensors.items() if each.dtype not in STORED_BYTES}
     for name, tensor in sent.items():
         if (old := current.tensors.get(name)) is None and name not in uncopied:
             raise ModelError(f"The model has no tensor {_short(name)}.")
@@ -75,7 +87,7 @@ def from_folder(folder: Path, base: Checkpoint, build: Build) -> dict[str, Tenso
 def _readable(checkpoint: Checkpoint, build: Build) -> dict[str, Tensor]:
     """A model that builds uses no tensor of another type."""
     build(checkpoint)
-    return {name: each for name, each in checkpoint.tensors.items() if each.dtype in ITEM_BYTES}
+    return {name: each for name, each in checkpoint.tensors.items() if each.dtype in STORED_BYTES}
 
 
 def _check_like(new: Tensor, old: Tensor) -> None:
@@ -89,11 +101,22 @@ def _check_like(new: Tensor, old: Tensor) -> None:
         )
 
 
-def _join_tied(sent: dict[str, Tensor], current: Checkpoint) -> None:
+def _respelled(sent: dict[str, Tensor], weights: Weights) -> dict[str, Tensor]:
+    """A trainer's names may have another prefix than the published files'."""
+    renamed: dict[str, Tensor] = {}
+    for name, tensor in sent.items():
+        if (own := weights.respelled(name)) in renamed:
+            raise ModelError(f"Tensor {own} is given twice, under two spellings of its name.")
+        renamed[own] = replace(tensor, name=own)
+    return renamed
+
+
+def _join_tied(sent: dict[str, Tensor], weights: Weights) -> None:
     """A trainer may send a tied pair under either name or both, and a file may store it so too."""
-    given = [sent[name] for name in _TIED if name in sent]
-    stored = [current.tensors[name] for name in _TIED if name in current.tensors]
-    if not (given and stored and ties_embeddings(current)):
+    pair = weights.embedding_and_head
+    given = [sent[name] for name in pair if name in sent]
+    stored = [weights.checkpoint.tensors[name] for name in pair if weights.has(name)]
+    if not (given and stored and weights.arch.tied_embeddings):
         return
     if len(stored) == 2 and not _equal(*stored):  # untied in spite of the config
         return

@@ -53,6 +53,8 @@ class Checkpoint:
         for tensor in self.tensors.values():
             if tensor.dtype in BLOCK_TYPES:
                 weights[tensor.dtype] += math.prod(tensor.shape)
+            elif tensor.dtype == "U8" and tensor.name.endswith("_proj_blocks"):
+                weights[MXFP4] += 2 * math.prod(tensor.shape)
         return [dtype for dtype, _ in weights.most_common()]
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -217,6 +219,8 @@ def _module_tensors(folder: Path) -> dict[str, Tensor]:
 
 def _eos_ids(config: Mapping[str, Any], path: Path) -> frozenset[int]:
     value = config.get("eos_token_id")
+    if value is None and isinstance(text := config.get("text_config"), dict):
+        value = text.get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
         raise ModelError(

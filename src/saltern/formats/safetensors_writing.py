@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.tensor import ITEM_BYTES, Tensor
+from saltern.formats.tensor import STORED_BYTES, Tensor
 
 _CHUNK_BYTES = 16 * 2**20
 
 
 def write_tensors(path: Path, tensors: Collection[Tensor], on_chunk: Callable[[], None]) -> None:
-    """Their types must be in ITEM_BYTES. Raises OSError, or ModelError for a source cut short."""
+    """Their types must be in STORED_BYTES. Raises OSError, or ModelError for a source cut short."""
     header, end = {}, 0
     for tensor in tensors:
         span = [end, end := end + _size_bytes(tensor)]
@@ -27,7 +27,7 @@ def write_tensors(path: Path, tensors: Collection[Tensor], on_chunk: Callable[[]
 
 
 def _size_bytes(tensor: Tensor) -> int:
-    return math.prod(tensor.shape) * ITEM_BYTES[tensor.dtype]
+    return math.prod(tensor.shape) * STORED_BYTES[tensor.dtype]
 
 
 def _copy(tensor: Tensor, target: int, on_chunk: Callable[[], None]) -> None:

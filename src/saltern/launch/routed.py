@@ -23,6 +23,7 @@ from saltern.frontends.tenants_file import TenantsFile
 from saltern.launch.http_server import HANG_UP_S, HttpServer
 from saltern.launch.joining import serve_model
 from saltern.launch.preparing import Prepared, prepare_text
+from saltern.models.registry import find_vocab_size
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ class RoutedServer(HttpServer):
             revision, whole = self._model_options.revision, has_gguf_name(model)
             source = find_model(model, revision=revision, weights=whole)
             checkpoint = open_checkpoint(source, weights=False)
-            vocab_size = checkpoint.config.get("vocab_size")
+            vocab_size = find_vocab_size(checkpoint)
             if type(vocab_size) is not int or not 0 < vocab_size < 2**31:
                 raise ModelError(f"{checkpoint.config_name} of {model} gives no vocab_size.")
             prepared = prepare_text(model, checkpoint, vocab_size, self._model_options)

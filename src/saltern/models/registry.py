@@ -34,6 +34,7 @@ __all__ = [
     "build_model",
     "check_supported",
     "encoder_builder",
+    "find_vocab_size",
     "find_weights",
     "is_encoder",
     "read_family",
@@ -85,6 +86,14 @@ def find_weights(checkpoint: Checkpoint, max_model_len: int | None = None) -> We
     return _FAMILIES[checkpoint.config["model_type"]].weights(architecture, checkpoint)
 
 
+def find_vocab_size(checkpoint: Checkpoint) -> object:
+    """For a router, whose engines may run a family that is not here. The value is not checked."""
+    try:
+        return read_family(checkpoint.config).vocab_size
+    except ModelError:
+        return checkpoint.config.get("vocab_size")
+
+
 def build_encoder(checkpoint: Checkpoint) -> Encoder:
     return encoder_builder(checkpoint)(checkpoint)
 
@@ -132,7 +141,3 @@ def _unsupported(key: str, value: object) -> ModelError:
         f"generators (...ForCausalLM) with one of these model types: {', '.join(_FAMILIES)}; "
         f"and embedding models and cross-encoders with one of these: {', '.join(ENCODER_TYPES)}."
     )
-
-
-def ties_embeddings(checkpoint: Checkpoint) -> bool:
-    return find_weights(checkpoint).arch.tied_embeddings

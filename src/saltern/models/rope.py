@@ -13,7 +13,7 @@ from saltern.models.config import Config
 ROPE_TYPES = ("default", "linear", "llama3", "dynamic", "yarn", "longrope")
 _DEFAULT_THETA = 10_000.0
 _TRAINED = "original_max_position_embeddings"
-_MAX_POSITIONS = 2**31 - 1
+MAX_POSITIONS = 2**31 - 1
 
 Frequencies = npt.NDArray[np.float32]
 
@@ -69,7 +69,7 @@ def read_context(config: Config) -> int:
     rope, positions = config.section(rope_key(config)), config.integer("max_position_embeddings")
     if _type_of(rope) == "yarn":  # Qwen's instructions add a factor, and leave the length as it was
         stretched = int(_trained_positions(config, rope) * _stretch(config, rope))
-        return max(positions, min(stretched, _MAX_POSITIONS))
+        return max(positions, min(stretched, MAX_POSITIONS))
     if _type_of(rope) == "longrope" and not _is_long(config, rope):
         return min(positions, _trained_positions(config, rope))
     return positions

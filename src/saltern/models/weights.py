@@ -52,6 +52,8 @@ class Weights:
 
     def respelled(self, name: str) -> str:
         """What this checkpoint calls a tensor that is named in any of the family's spellings."""
+        if self.has(name):
+            return name
         for prefix, head in self.SPELLINGS:
             if name == f"{head}.weight":
                 return self.embedding_and_head[1]
