@@ -8,6 +8,7 @@ from functools import partial
 
 from benchmarks import llama_cpp, openvino_peer, vllm_peer
 from benchmarks.gguf_export import gguf_file
+from benchmarks.piped import piped
 from benchmarks.process import running
 from saltern.launch.timing import Target, time_workload
 from saltern.launch.workloads import Workload
@@ -41,6 +42,7 @@ def saltern_command(setup: Setup, *, bits: int, speculative: str = "none") -> li
         *(("env", "SALTERN_CPU_TIER=avx2") if setup.avx2 else ()),
         *(sys.executable, "-m", "saltern", "serve", setup.model, "--threads", str(setup.threads)),
         *("--quantization", QUANTIZATIONS[bits], "--speculative", speculative),
+        *("--device", "cpu"),
     ]
 
 
@@ -61,7 +63,7 @@ def _vllm_command(setup: Setup) -> list[str]:
 
 
 @contextmanager
-def _over_http(command: Sequence[str]) -> Iterator[Timer]:
+def over_http(command: Sequence[str]) -> Iterator[Timer]:
     with running(command) as server:
         yield lambda workload: time_workload(Target(url=server.url), workload).wall_s
 
@@ -76,17 +78,17 @@ _LLAMA_SETTINGS = {
 
 def _contenders(bits: int) -> Iterator[Contender]:
     name = OURS if bits == 16 else f"{OURS}-{QUANTIZATIONS[bits]}"
-    yield Contender(name, OURS, bits, partial(saltern_command, bits=bits), _over_http)
+    yield Contender(name, OURS, bits, partial(saltern_command, bits=bits), over_http)
     name = f"openvino-{openvino_peer.FORMATS[bits]}"
     prepare = partial(_openvino_command, bits=bits)
-    yield Contender(name, OPENVINO, bits, prepare, openvino_peer.pipeline)
+    yield Contender(name, OPENVINO, bits, prepare, partial(piped, OPENVINO))
     if bits == 16:
-        yield Contender("vllm-bf16", VLLM, bits, _vllm_command, _over_http)
+        yield Contender("vllm-bf16", VLLM, bits, _vllm_command, over_http)
     for precision in GGUF_TYPES[bits]:
         for suffix, setting in _LLAMA_SETTINGS.items():
             name, flags = f"llama-{precision.lower()}{suffix}", ["-np", "16", "-c", "32768"]
             prepare = partial(llama_command, precision=precision, flags=flags + setting)
-            yield Contender(name, LLAMA_CPP, bits, prepare, _over_http)
+            yield Contender(name, LLAMA_CPP, bits, prepare, over_http)
 
 
 CONTENDERS = tuple(contender for bits in QUANTIZATIONS for contender in _contenders(bits))

@@ -4,29 +4,21 @@ The comparison does both when it needs them. Steps that have finished are not re
 """
 
 import argparse
-import json
-import os
 import shutil
-import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from benchmarks.commands import CACHE, environment, model_key, run
+from benchmarks.piped import OFFLINE
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import Workload
 
 FORMATS = {16: "fp16", 8: "int8", 4: "int4"}
 
 _HOME = CACHE / "openvino"
 _TORCH = "torch==2.13.0"
 _PACKAGES = ("openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "nncf==3.4.0")
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "CI": "true"}
 
 
 def install() -> Path:
@@ -55,7 +47,7 @@ def export(model: str, bits: int) -> Path:
             *("--task", "text-generation-with-past", "--weight-format", FORMATS[bits]),
             *(("--group-size", "64", "--ratio", "1.0") if bits == 4 else ()),
             unfinished,
-            variables=_OFFLINE,
+            variables=OFFLINE,
         )
         unfinished.rename(folder)
     return folder
@@ -64,32 +56,6 @@ def export(model: str, bits: int) -> Path:
 def worker_command(model: str, bits: int, threads: int) -> list[str]:
     worker = Path(__file__).with_name("openvino_worker.py")
     return [str(install() / "python"), "-P", str(worker), str(export(model, bits)), str(threads)]
-
-
-@contextmanager
-def pipeline(command: Sequence[str]) -> Iterator[Callable[[Workload], float]]:
-    """Yield a function that runs a workload in the worker and returns its wall time."""
-    pipe = subprocess.PIPE
-    variables = os.environ | _OFFLINE
-    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, env=variables) as child:
-        try:
-            yield partial(_time, child)
-        finally:
-            child.kill()
-
-
-def _time(child: subprocess.Popen[bytes], workload: Workload) -> float:
-    assert child.stdin and child.stdout
-    job = {"prompts": workload.draw_prompts(), "n": workload.n, "new_tokens": workload.new_tokens}
-    try:
-        child.stdin.write(json.dumps(job).encode() + b"\n")
-        reply = json.loads(child.stdout.readline())
-    except (OSError, ValueError) as error:
-        raise BenchError("OpenVINO gave no result; its messages are above") from error
-    wanted = workload.requests * workload.n * workload.new_tokens
-    if reply["tokens"] != wanted:
-        raise BenchError(f"asked for {wanted} new tokens, but OpenVINO made {reply['tokens']}")
-    return float(reply["wall_s"])
 
 
 def main() -> None:
