@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -23,15 +24,18 @@ from tests.fleet.nodes import NAME, free_port
 from tests.launch.commands import SALTERN, command_line, wait_for
 
 PACKAGES = Path(sys.prefix, "dynamo")  # see .ci/install-dynamo
-HOSTS = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM", "HTTP")
-# Without a broker, Dynamo's ZeroMQ publishers listen on every interface.
-BROKER = """
-import sys, zmq
-xsub, xpub = (zmq.Context.instance().socket(kind) for kind in (zmq.XSUB, zmq.XPUB))
-xsub.bind(sys.argv[1])
-xpub.bind(sys.argv[2])
-zmq.proxy(xsub, xpub)
-"""
+MANUAL = (Path(__file__).parents[2] / "docs/dynamo.md").read_text()
+MANUALS_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RECIPE = "Two workers on one machine"
+
+
+def commands(*start: str, heading=RECIPE) -> list[list[str]]:
+    """What follows these words, in each command of a recipe that starts with them."""
+    section = MANUAL.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL))
+    lines = re.findall(r"(?:'[^']*'|.)+", script)  # a quoted word may span lines
+    found = (shlex.split(line.removesuffix("&")) for line in lines)
+    return [words[len(start) :] for words in found if tuple(words[: len(start)]) == start]
 
 
 class Process:
@@ -176,32 +180,45 @@ def bits_of(output: RequestOutput) -> list[list[tuple[int, float]]]:
 
 
 class Cluster(ExitStack):
-    """Ends its processes when it is closed."""
+    """It follows the manual's recipe. The flags that it adds come later, and so win."""
 
-    def __init__(self, model: Path, folder: Path, discovery="file", events="zmq", **variables):
+    def __init__(self, model: Path, folder: Path, discovery=None, events=None, **variables):
         super().__init__()
         self._model, self._folder, self._numbers = model, folder, count()
-        self._flags = ("--discovery-backend", discovery, "--event-plane", events)
+        self._flags = ("--discovery-backend", discovery) if discovery else ()
+        self._flags += ("--event-plane", events) if events else ()
+        self.events_url = f"tcp://127.0.0.1:{free_port()}"
+        ours = {
+            "$PWD": str(folder),
+            "tcp://127.0.0.1:5555": f"tcp://127.0.0.1:{free_port()}",
+            "tcp://127.0.0.1:5556": self.events_url,
+        }
+
+        def adapt(word: str) -> str:
+            return re.sub("|".join(map(re.escape, ours)), lambda found: ours[found[0]], word)
+
         self._env = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("DYN_", "ETCD_", "NATS_"))},
-            **{f"DYN_{name}_HOST": "127.0.0.1" for name in HOSTS},
+            **dict(adapt(word).split("=", 1) for words in commands("export") for word in words),
             **dict.fromkeys(("HOME", "TMPDIR"), str(folder)),  # the frontend caches model cards
-            "DYN_FILE_KV": str(folder / "discovery"),
             "DYN_RUNTIME_INHIBITED_DURATION_SECS": "15",  # outlasts a dead worker's lease
             "DYN_SDK_DISABLE_ANSI_LOGGING": "1",
+            "DYN_SYSTEM_HOST": "127.0.0.1",
             "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": str(PACKAGES),
             **variables,
         }
-        if events == "zmq":
-            xsub, xpub = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
-            self.events_url = xpub
-            self._env["DYN_ZMQ_BROKER_URL"] = f"xsub={xsub} , xpub={xpub}"
-            self.start(Process, (sys.executable, "-c", BROKER, xsub, xpub))
+        if events == "nats":
+            del self._env["DYN_ZMQ_BROKER_URL"]
+        else:  # without the broker, Dynamo's publishers would listen on every interface
+            assert self.events_url in self._env["DYN_ZMQ_BROKER_URL"]
+            ((broker,),) = commands("python", "-c")
+            self.start(Process, (sys.executable, "-c", adapt(broker)))
 
-    def frontend(self, *flags) -> Frontend:
-        command = (sys.executable, "-m", "dynamo.frontend", *self._flags, "--router-mode", "kv")
-        return self.start(Frontend, (*command, "--http-port", free_port(), *flags))
+    def frontend(self) -> Frontend:
+        (flags,) = commands("python", "-m", "dynamo.frontend")
+        command = (sys.executable, "-m", "dynamo.frontend", *flags, *self._flags)
+        return self.start(Frontend, (*command, "--http-port", free_port()))
 
     def worker(self, *flags, model: Path | None = None, **variables) -> Worker:
         command = (*SALTERN, "dynamo", model or self._model, *self._flags)

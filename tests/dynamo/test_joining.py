@@ -29,7 +29,7 @@ def test_a_cluster_on_etcd(new_cluster, tmp_path, events):
         if events == "nats":
             nats = cluster.start(Process, ("nats-server", "--addr", "127.0.0.1", "--port", port))
             nats.wait_for(lambda: "Server is ready" in nats.log)
-        frontend = cluster.frontend("--migration-limit", 3)
+        frontend = cluster.frontend()
         first, second = cluster.worker(), cluster.worker("--log-format", "json")
         frontend.wait_until_it_uses(first, second)
 

@@ -6,7 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from saltern import SamplingParams
-from tests.dynamo.cluster import bits, bits_of, cached, prompt, served_by, texts
+from tests.dynamo.cluster import (
+    MANUALS_MODEL,
+    bits,
+    bits_of,
+    cached,
+    commands,
+    prompt,
+    served_by,
+    texts,
+)
 
 STORY = "Tell me of the salt pans by the sea. " * 12
 SEEDED = {"n": 2, "temperature": 0.7, "seed": 3, "max_tokens": 12, "min_tokens": 4}
@@ -14,11 +23,12 @@ SEEDED = {"n": 2, "temperature": 0.7, "seed": 3, "max_tokens": 12, "min_tokens":
 
 @pytest.fixture(scope="module")
 def started(new_cluster):
+    recipe = commands("saltern", "dynamo", MANUALS_MODEL, heading="Prefill and decode workers")
     with new_cluster() as cluster:
-        frontend = cluster.frontend("--migration-limit", 3)
-        decode = cluster.worker("--role", "decode")
+        frontend = cluster.frontend()
+        decode = cluster.worker(*recipe[1])
         frontend.wait_until_it_uses(decode)  # it can do without a prefill worker
-        prefill = cluster.worker("--role", "prefill")
+        prefill = cluster.worker(*recipe[0])
 
         def hands_off():
             response = frontend.post([1])

@@ -10,7 +10,16 @@ import pytest
 import zmq
 
 from saltern import SamplingParams
-from tests.dynamo.cluster import bits, bits_of, cached, prompt, served_by, texts
+from tests.dynamo.cluster import (
+    MANUALS_MODEL,
+    bits,
+    bits_of,
+    cached,
+    commands,
+    prompt,
+    served_by,
+    texts,
+)
 from tests.fleet.nodes import NAME
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -27,9 +36,10 @@ def cluster(new_cluster):
 
 @pytest.fixture(scope="module")
 def started(cluster):
-    frontend = cluster.frontend("--migration-limit", 3)
+    frontend = cluster.frontend()
     checks = {"DYN_HEALTH_CHECK_ENABLED": "true", "DYN_CANARY_WAIT_TIME": "1"}
-    workers = [cluster.worker("--kv-cache-size", "512KiB"), cluster.worker(**checks)]
+    one, two = commands("saltern", "dynamo", MANUALS_MODEL)
+    workers = [cluster.worker(*one, "--kv-cache-size", "512KiB"), cluster.worker(*two, **checks)]
     frontend.wait_until_it_uses(*workers)
     return frontend, workers
 
@@ -42,6 +52,14 @@ def frontend(started):
 @pytest.fixture
 def workers(started):
     return started[1]
+
+
+def test_the_manuals_request(frontend, workers):
+    ((url, *_, body),) = commands("curl")
+    body = json.loads(body.replace(MANUALS_MODEL, NAME))
+    reply = frontend.http.post(url.removeprefix("http://127.0.0.1:8000"), json=body).json()
+    assert [bool(choice["finish_reason"]) for choice in reply["choices"]] == [True, True]
+    assert served_by(reply) in [worker.id for worker in workers]
 
 
 def test_a_chat_has_two_finished_choices(frontend, llm):
