@@ -28,7 +28,8 @@ def started(new_cluster):
         frontend = cluster.frontend()
         decode = cluster.worker(*recipe[1])
         frontend.wait_until_it_uses(decode)  # it can do without a prefill worker
-        prefill = cluster.worker(*recipe[0])
+        # A session that was left to expire would outlast the test, and so show as a leak.
+        prefill = cluster.worker(*recipe[0], "--kv-session-timeout", 3600)
 
         def hands_off():
             response = frontend.post([1])
