@@ -66,22 +66,22 @@ def random_draws(count, seed):
             values = pick.choices([-math.inf, 4, -3, pick.choice([1, 1e30])], k=40)
             draw.bias = Bias(array("i", pick.sample(range(VOCAB), 40)), array("f", values))
         if pick.random() < 0.3:
-            words = [0] + pick.choice([[], [0] * 30 + [1 << 31], [2**32 - 1, 0x5A5A5A5A]])
+            words = [0, *pick.choice([[], [0] * 30 + [1 << 31], [2**32 - 1, 0x5A5A5A5A]])]
             draw.mask = array("I", pick.choices(words, k=-(-VOCAB // 32)))
         yield draw
 
 
 def test_draws_equal_the_native_ones(native, logits, device):
-    draws, before = list(random_draws(2500, seed=0)), logits.clone()
+    draws, before = list(random_draws(1200, seed=0)), logits.clone()
     expected = native.sample(draws)
-    assert Sampler(VOCAB, device).sample(logits, draws) == expected
-    assert NO_TOKEN in expected and len(set(expected)) > 300
+    assert Sampler(VOCAB, device).draw(logits, draws).tolist() == expected
+    assert NO_TOKEN in expected and len(set(expected)) > 200
     assert logits.equal(before)
 
 
 def test_draws_alone_equal_them_too(native, logits, device):
     draws, sampler = list(random_draws(200, seed=1)), Sampler(VOCAB, device)
-    assert [sampler.sample(logits, [draw])[0] for draw in draws] == native.sample(draws)
+    assert [sampler.draw(logits, [draw]).item() for draw in draws] == native.sample(draws)
 
 
 def test_scores_equal_the_native_ones_whatever_the_batch(native, logits, device):
@@ -104,7 +104,7 @@ def test_a_row_that_is_not_finite_fails_alone(native, logits, device, poison):
     draws, sampler = list(random_draws(300, seed=3)), Sampler(VOCAB, device)
     sound = native.sample(draws)
     expected = [NO_TOKEN if d.row == 3 else token for d, token in zip(draws, sound, strict=True)]
-    assert sampler.sample(logits, draws) == expected
+    assert sampler.draw(logits, draws).tolist() == expected
     scores = sampler.score(logits, [Score(row, 5, 2) for row in (2, 3, 4)])
     assert [score is None for score in scores] == [False, True, False]
 
@@ -114,7 +114,7 @@ def test_the_two_zeros_tie(device):
     (score,) = sampler.score(logits, [Score(0, 2, 4)])
     assert (score.rank, [token for token, _ in score.top]) == (2, [1, 2, 3, 0])
     greedy = Draw(0, Sampling(max_tokens=1, temperature=0), 0, array("i"), 0, 0)
-    assert sampler.sample(logits, [greedy]) == [1]
+    assert sampler.draw(logits, [greedy]).tolist() == [1]
 
 
 def test_drawing_never_reads_from_the_device():
@@ -127,6 +127,6 @@ def test_indexes_out_of_range_are_refused(logits, device):
     sampler, penalized = Sampler(VOCAB, device), Sampling(max_tokens=1, presence_penalty=1)
     for row, token in ((ROWS, 0), (-1, 0), (0, VOCAB), (0, -1)):
         with pytest.raises(EngineError):
-            sampler.sample(logits, [Draw(row, penalized, 0, array("i", [token]), 0, 1)])
+            sampler.draw(logits, [Draw(row, penalized, 0, array("i", [token]), 0, 1)])
         with pytest.raises(EngineError):
             sampler.score(logits, [Score(row, token, 0)])

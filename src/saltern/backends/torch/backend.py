@@ -20,6 +20,7 @@ from saltern.backends.torch.recorder import Recorder
 from saltern.backends.torch.residence import Setup
 from saltern.backends.torch.runner import TorchRunner
 from saltern.backends.torch.sampler import sampler_bytes
+from saltern.backends.torch.stepper import Launching
 from saltern.backends.torch.weights import DTYPES, Loader, Product
 from saltern.contracts.progress import Progress
 from saltern.formats.mxfp4 import MXFP4
@@ -35,8 +36,9 @@ class _Recorded:
         device: str = "cpu",
         threads: int | None = None,
         kernels: Kernels | None = None,
+        launching: Launching | None = None,
     ) -> None:
-        """`kernels` takes the place of the device's own."""
+        """`kernels` and `launching` take the place of the device's own."""
         recorder = self._recorder = Recorder()
         model(recorder)
         packed_bytes, exact = None, False
@@ -48,7 +50,8 @@ class _Recorded:
 
             kernels = TritonKernels(_main_dtype(recorder))
         loader = Loader(kernels, torch.device(device), packed_bytes)
-        self._setup = Setup(recorder, loader, threads or usable_cpus())
+        launching = launching or Launching.on(device)
+        self._setup = Setup(recorder, loader, threads or usable_cpus(), launching)
         self.footprint = Footprint(
             backend="torch",
             device=device,
@@ -69,7 +72,7 @@ class TorchBackend(_Recorded):
     def scratch_bytes(self, capacity: Capacity) -> int:
         tables = 8 * capacity.max_slices * -(-capacity.max_model_len // capacity.block_size)
         step = self._step_bytes(capacity.max_rows, capacity.max_wanted)
-        step += sampler_bytes(self._recorder.vocab_size, self._setup.loader.device)
+        step += self._runner_bytes(capacity)
         return tables + step + self._expert_bytes(capacity) + self._gathered_bytes(capacity)
 
     def load(
@@ -77,6 +80,16 @@ class TorchBackend(_Recorded):
     ) -> TorchRunner:
         """Nothing is kept on disk, so `folder` stays empty."""
         return TorchRunner(self._setup, capacity, progress)
+
+    def _runner_bytes(self, capacity: Capacity) -> int:
+        """The sampler's temporaries, the spare blocks, and the graphs' own pool and logits."""
+        footprint, launching, slices = self.footprint, self._setup.launching, capacity.max_slices
+        width = self._recorder.vocab_size
+        token_bytes = footprint.kv_bytes_per_token + footprint.window_bytes_per_token
+        size_bytes = launching.spare_blocks(capacity) * capacity.block_size * token_bytes
+        if launching.capture is not None:
+            size_bytes += self._step_bytes(slices, slices) + 3 * 4 * slices * width
+        return size_bytes + sampler_bytes(width, self._setup.loader.device)
 
     def _expert_bytes(self, capacity: Capacity) -> int:
         """Every chosen expert's results for each row, and on the CPU one expert out of MXFP4."""

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from saltern.backends.runner import Capacity
+from saltern.backends.torch.device_memory import explaining_shortage
 from saltern.backends.torch.pool import Pool
 from saltern.backends.torch.program import Program
 from saltern.backends.torch.recorder import Recorder
+from saltern.backends.torch.stepper import Launching
 from saltern.backends.torch.weights import Loaded, Loader, tensors_of
 from saltern.contracts.errors import EngineError, ModelError
 from saltern.contracts.progress import Progress, no_progress
@@ -23,6 +25,7 @@ class Setup:
     recorder: Recorder
     loader: Loader
     threads: int
+    launching: Launching
 
 
 class Residence:
@@ -69,9 +72,11 @@ class Residence:
                 with contextlib.suppress(OSError), path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Return whether the weights are there, as they are unless it is closed."""
         if self._program is None and not self._closed:
             self._bind(self._reload())
+        return not self._closed
 
     def close(self) -> None:
         self._closed = True
@@ -79,7 +84,8 @@ class Residence:
 
     def _load(self, progress: Progress) -> tuple[Loaded, bytes]:
         torch.set_num_threads(self._setup.threads)
-        return self._setup.loader.load(self._weights, self._setup.threads, progress)
+        with explaining_shortage("loading the weights", self._setup.loader.device):
+            return self._setup.loader.load(self._weights, self._setup.threads, progress)
 
     def _reload(self) -> Loaded:
         with contextlib.suppress(OSError, ModelError):
@@ -93,8 +99,10 @@ class Residence:
 
     def _bind(self, loaded: Loaded) -> None:
         recorder, loader = self._setup.recorder, self._setup.loader
-        pool = self._capacity and Pool(
-            recorder, self._capacity, loader.kernels.kv_dtype, loader.device
-        )
+        pool = None
+        if capacity := self._capacity:
+            spares = self._setup.launching.spare_blocks(capacity)
+            with explaining_shortage("allocating the KV cache", loader.device):
+                pool = Pool(recorder, capacity, loader.kernels.kv_dtype, loader.device, spares)
         self._program = Program(recorder.calls, loader.kernels, loaded, pool, loader.device)
         self.pool = pool

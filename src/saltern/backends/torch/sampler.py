@@ -6,7 +6,7 @@ rank. The work is queued without waiting for the device.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -47,10 +47,6 @@ class Sampler:
         self._vocab_size, self._device = vocab_size, device
         self._rows_at_once = max(1, _logits_at_once(device) // vocab_size)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        tokens: list[int] = Fetch(self.draw(logits, draws)).wait().tolist()
-        return tokens
-
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         """Queue the draws, and return their tokens as int64 on the device."""
         kinds = defaultdict(list)
@@ -65,12 +61,23 @@ class Sampler:
         return tokens
 
     def score(self, logits: torch.Tensor, scores: Sequence[Score]) -> list[TokenScore | None]:
+        return self.queue_scores(logits, scores)()
+
+    def queue_scores(
+        self, logits: torch.Tensor, scores: Sequence[Score], tokens: torch.Tensor | None = None
+    ) -> Callable[[], list[TokenScore | None]]:
+        """Return what waits for the results. `tokens`, on the device, replace the scores' own."""
         for each in scores:
             if not (0 <= each.row < len(logits) and 0 <= each.token < self._vocab_size):
                 raise EngineError("A score names a row or a token that is out of range.")
+        if tokens is None:
+            tokens = send(np.array([each.token for each in scores], np.int64), self._device)
         parts = list(self._parts(scores))
-        fetches = [Fetch(self._measure(logits, part)) for part in parts]
-        return [
+        fetches = [
+            Fetch(self._measure(logits, part, own))
+            for part, own in zip(parts, tokens.split(self._rows_at_once), strict=False)
+        ]
+        return lambda: [
             each
             for part, fetch in zip(parts, fetches, strict=True)
             for each in _read_scores(part, fetch.wait())
@@ -133,11 +140,13 @@ class Sampler:
         winners = times.div_(weights).argmin(1, keepdim=True)
         return (winners if tokens is None else tokens.gather(1, winners))[:, 0]
 
-    def _measure(self, logits: torch.Tensor, scores: Sequence[Score]) -> torch.Tensor:
+    def _measure(
+        self, logits: torch.Tensor, scores: Sequence[Score], tokens: torch.Tensor
+    ) -> torch.Tensor:
         """Each row has: its rank or 0, the total mass, then keys: its own, and the likeliest."""
         logits = logits[self._index([each.row for each in scores])]
         largest, keys = logits.amax(1, keepdim=True), _keys(logits)
-        own = keys.gather(1, send(np.array([[s.token] for s in scores], np.int64), self._device))
+        own = keys.gather(1, tokens[:, None])
         rank = (keys <= own).sum(1, keepdim=True) * _finite(largest, logits.amin(1, keepdim=True))
         total = _masses(_weights(logits - largest)).sum(1, keepdim=True)
         top = min(max(1, *(each.top for each in scores)), self._vocab_size)
@@ -203,4 +212,4 @@ def _read_scores(
             continue
         norm = float(row[1]) + math.log(total / _UNIT)
         own, *best = (row[: each.top + 1].astype(np.float64) - norm).astype(np.float32).tolist()
-        yield TokenScore(each.token, own, rank, tuple(zip(ids[1:], best, strict=False)))
+        yield TokenScore(ids[0], own, rank, tuple(zip(ids[1:], best, strict=False)))

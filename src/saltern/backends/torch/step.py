@@ -45,8 +45,15 @@ class StepBuffers:
     """Checks slices and copies them to the device."""
 
     def __init__(
-        self, capacity: Capacity, device: torch.device, *, vocab_size: int, window: int | None
+        self,
+        capacity: Capacity,
+        device: torch.device,
+        *,
+        vocab_size: int,
+        window: int | None,
+        spare_blocks: int = 0,
     ) -> None:
+        self._spare_blocks = spare_blocks
         self._capacity, self._vocab_size, self._window = capacity, vocab_size, window
         rows, slices = max(capacity.max_rows, capacity.max_slices), capacity.max_slices
         self._width = -(-capacity.max_model_len // capacity.block_size)
@@ -59,12 +66,15 @@ class StepBuffers:
             for _ in range(2 if window else 1)
         ]
 
-    def fill(self, slices: Sequence[Slice], padded: int | None = None) -> Step:
+    def fill(
+        self, slices: Sequence[Slice], padded: int | None = None, *, spares: bool = False
+    ) -> Step:
         """With `padded`, the step has just that many rows, slices and wanted rows.
 
+        With `spares`, a table may go on past its pool's last block, to the runner's own.
         The copies are queued behind the device's earlier work, and the host does not wait.
         """
-        self._check(slices)
+        self.check(slices)
         flat = np.zeros(self._ends[-1], np.int32)
         tokens, positions, slots, window_slots, starts, lengths, wanted = (
             flat[start:stop] for start, stop in itertools.pairwise(self._ends)
@@ -89,7 +99,7 @@ class StepBuffers:
         wanted[: len(chosen)] = chosen
         size = self._capacity.block_size
         for sliding, target in enumerate(self._tables):
-            table = self._table(slices, sliding=bool(sliding))
+            table = self._table(slices, self._spare_blocks * spares, sliding=bool(sliding))
             out = window_slots if sliding else slots
             out[:rows] = table[owners, positions[:rows] // size] * size + positions[:rows] % size
             out[rows:] = NO_SLOT
@@ -116,7 +126,7 @@ class StepBuffers:
             longest=longest,
         )
 
-    def _check(self, slices: Sequence[Slice]) -> None:
+    def check(self, slices: Sequence[Slice]) -> None:
         capacity = self._capacity
         if (
             len(slices) > capacity.max_slices
@@ -131,7 +141,9 @@ class StepBuffers:
             ):
                 raise EngineError("A slice's rows are out of range.")
 
-    def _table(self, slices: Sequence[Slice], *, sliding: bool) -> npt.NDArray[np.int32]:
+    def _table(
+        self, slices: Sequence[Slice], spares: int, *, sliding: bool
+    ) -> npt.NDArray[np.int32]:
         capacity, size = self._capacity, self._capacity.block_size
         first, count = (
             (capacity.blocks, capacity.window_blocks) if sliding else (0, capacity.blocks)
@@ -146,7 +158,7 @@ class StepBuffers:
             stop = -(-piece.stop // size)
             row[start:stop] = blocks[start:stop] if blocks and len(blocks) >= stop else NO_BLOCK
         table -= first
-        if table.size and not 0 <= table.min() <= table.max() < count:
+        if table.size and not 0 <= table.min() <= table.max() < count + spares:
             raise EngineError("A slice lacks a block, or names one outside the pool.")
         return table
 
