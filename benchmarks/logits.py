@@ -42,10 +42,12 @@ def saltern_logits(backend: CpuBackend, windows: Windows) -> Iterator[Logits]:
         max_wanted=length,
         block_size=BLOCK_MULTIPLE,
         blocks=len(blocks),
+        window_blocks=len(blocks),
     )
+    recent = array("i", range(len(blocks), 2 * len(blocks)))
     with closing(backend.load(capacity, no_progress)) as runner:
         for window in windows:
-            runner.forward([Slice(array("i", window.tolist()), blocks, 0, length, length)])
+            runner.forward([Slice(array("i", window.tolist()), blocks, 0, length, length, recent)])
             yield np.stack([runner.logits(row) for row in range(length)])
 
 

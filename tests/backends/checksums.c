@@ -124,6 +124,34 @@ static void record_model(int format) {
   product(OP_LINEAR, product(OP_GLU, x, INNER, format), VOCAB, format);
 }
 
+// Scales, caps, sinks, the other gatings, and layers with part of a RoPE or none.
+static void record_variants(int format) {
+  static const float FREQUENCIES[] = {1, 0.3f, 0.07f};
+  enum { ROTATED = 6 };
+  call_count = 0;
+  struct call *x = append(OP_EMBED, NULL, HIDDEN), *angles = append(OP_ANGLES, NULL, ROTATED);
+  x->format = format, x->matrix = matrix(format, VOCAB, HIDDEN), x->scale = 3.3f;
+  angles->vector = FREQUENCIES, angles->scale = 1.2f;
+  for (int gating = GATING_GELU_TANH; gating <= GATING_CLAMPED; gating++) {
+    struct call *mixed = append(OP_ATTENTION, product(OP_LINEAR, x, QKV, format), MIXED);
+    if (gating == GATING_CLAMPED) {
+      mixed->add = angles->out, mixed->add_width = ROTATED;
+      mixed->window = 20, mixed->vector = floats(HEADS, 4);
+    } else {
+      mixed->scale = 5.5f, mixed->limit = 1.5f;
+    }
+    struct call *gated = product(OP_GLU, mixed, HIDDEN, format),
+                *normed = append(OP_RMS_NORM, gated, HIDDEN);
+    normed->vector = floats(HIDDEN, 2), normed->add = x->out, normed->add_width = HIDDEN;
+    struct call *apart = append(OP_GATE, normed, HIDDEN);
+    apart->add = x->out;
+    gated->variant = apart->variant = gating;
+    gated->scale = apart->scale = 1.7f, gated->limit = apart->limit = 0.3f;
+    x = apart;
+  }
+  append(OP_SOFT_CAP, product(OP_LINEAR, x, VOCAB, format), VOCAB)->limit = 2;
+}
+
 // A matrix times its own kind of rows, and nothing else.
 static void record_product(int format) {
   call_count = 0;
@@ -197,18 +225,19 @@ static void run_encoder(int first_length) {
 static void run_calls(int length) {
   struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
   shape.experts = EXPERTS, shape.chosen = CHOSEN, shape.renormalize = renormalize;
-  struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count,
-                                            zeros(saltern_kv_bytes_per_token(&shape) * 16 * BLOCKS),
-                                            zeros(saltern_workspace_bytes(&shape)));
-  int32_t tokens[TOKENS], blocks[BLOCKS], drawn[DRAWS], top_tokens[20];
+  shape.window_layers = 1, shape.window_blocks = BLOCKS, shape.window = 280;
+  struct runtime *runtime = saltern_runtime(
+      &shape, pool, calls, call_count, zeros(saltern_kv_bytes_per_token(&shape) * 16 * 2 * BLOCKS),
+      zeros(saltern_workspace_bytes(&shape)));
+  int32_t tokens[TOKENS], blocks[BLOCKS], recent[BLOCKS], drawn[DRAWS], top_tokens[20];
   for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB;
-  for (int i = 0; i < BLOCKS; i++) blocks[i] = BLOCKS - 1 - i;
+  for (int i = 0; i < BLOCKS; i++) blocks[i] = BLOCKS - 1 - i, recent[i] = BLOCKS + i;
   for (int start = 0, rows = 1; start < length; start += rows, rows += rows < 8 ? 1 : 20) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
     if (saltern_forward(runtime,
-                        &(struct slice){tokens, blocks, NULL, NULL, TOKENS, BLOCKS, start,
-                                        start + rows, rows, 0},
+                        &(struct slice){tokens, blocks, NULL, recent, TOKENS, BLOCKS, start,
+                                        start + rows, rows, BLOCKS},
                         1))
       exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
@@ -253,6 +282,9 @@ int main(void) {
   const int expert_formats[] = {FORMAT_FIXED16, FORMAT_INT8, FORMAT_INT4, FORMAT_MXFP4};
   for (int i = 0; i < 4; i++) renormalize = i % 2, record_experts(expert_formats[i]), run_calls(64);
   printf("experts: %016llx\n", (unsigned long long)checksum);
+  record_variants(FORMAT_FIXED16), run_calls(TOKENS);
+  record_variants(FORMAT_INT4), run_calls(28);
+  printf("variants: %016llx\n", (unsigned long long)checksum);
   make_weights = spikes;
   record_product(FORMAT_FIXED16), run_calls(TOKENS);
   printf("spikes: %016llx\n", (unsigned long long)checksum);

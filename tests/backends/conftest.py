@@ -1,6 +1,7 @@
 import pytest
 
 from saltern.backends.cpu.library import available_tiers
+from tests.backends.motley import write_motley
 from tests.backends.random_models import write_decoder
 
 # No size is a whole number of vectors, groups or strips, and the window cuts through spans.
@@ -26,6 +27,11 @@ def awkward(tmp_path_factory):
 @pytest.fixture(scope="session")
 def awkward_f16(tmp_path_factory):
     return write_decoder(tmp_path_factory.mktemp("awkward-f16"), dtype="F16", **AWKWARD)
+
+
+@pytest.fixture(scope="session")
+def motley(tmp_path_factory):
+    return write_motley(tmp_path_factory.mktemp("motley"))
 
 
 @pytest.fixture(params=available_tiers())

@@ -17,8 +17,10 @@ VOCAB = 301
 POOL_TOKENS = 6144
 
 
-def load(folder, *, threads=2, block_size=16, progress=no_progress, **options):
-    backend = CpuBackend(build_model(open_checkpoint(folder)), threads=threads, **options)
+def load(source, *, threads=2, block_size=16, progress=no_progress, **options):
+    """Load a model, or the one at a path."""
+    model = source if callable(source) else build_model(open_checkpoint(source))
+    backend = CpuBackend(model, threads=threads, **options)
     capacity = Capacity(
         max_model_len=2048,
         max_slices=64,
@@ -26,6 +28,7 @@ def load(folder, *, threads=2, block_size=16, progress=no_progress, **options):
         max_wanted=64,
         block_size=block_size,
         blocks=POOL_TOKENS // block_size,
+        window_blocks=POOL_TOKENS // block_size,
     )
     return closing(backend.load(capacity, progress))
 
@@ -52,8 +55,15 @@ def logprobs(runner, row=0):
     return np.array([logprob for _, logprob in sorted(score.top)], np.float32)
 
 
+def mirrored(tokens, blocks, start, stop, wanted, *, pool=POOL_TOKENS // 16):
+    """A slice whose window blocks lie in their pool as its `blocks` do in theirs."""
+    return Slice(tokens, blocks, start, stop, wanted, array("i", [pool + each for each in blocks]))
+
+
 def run_alone(runner, tokens, *, chunk=1024, block_size=16):
-    blocks = array("i", range(POOL_TOKENS // block_size))
+    pool = POOL_TOKENS // block_size
+    piece = mirrored(tokens, array("i", range(pool)), 0, 0, 1, pool=pool)
     for start in range(0, len(tokens), chunk):
-        runner.forward([Slice(tokens, blocks, start, min(start + chunk, len(tokens)), 1)])
+        piece.start, piece.stop = start, min(start + chunk, len(tokens))
+        runner.forward([piece])
     return logprobs(runner)

@@ -6,12 +6,12 @@ from contextlib import closing
 import pytest
 
 from saltern.backends.cpu.backend import CpuBackend
-from saltern.backends.runner import Capacity, Draw, Slice
+from saltern.backends.runner import Capacity, Draw
 from saltern.contracts.progress import no_progress
 from saltern.contracts.request import Sampling
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
-from tests.backends.driving import load, logprobs, random_tokens, run_alone
+from tests.backends.driving import load, logprobs, mirrored, random_tokens, run_alone
 
 
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
@@ -32,9 +32,15 @@ def test_a_runner_with_no_room_to_spare_gives_the_same_bits(awkward, tier, quant
             max_wanted=rows,
             block_size=16,
             blocks=slices * blocks,
+            window_blocks=slices * blocks,
         )
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(slices)]
         with closing(backend.load(capacity, no_progress)) as tight:
-            tight.forward([Slice(tokens, table, 0, length, length) for table in tables])
+            tight.forward(
+                [
+                    mirrored(tokens, table, 0, length, length, pool=capacity.blocks)
+                    for table in tables
+                ]
+            )
             assert logprobs(tight, rows - 1).tobytes() == expected
             assert tight.sample([Draw(rows - 1, sampling, 0, tokens, length, length)]) == drawn

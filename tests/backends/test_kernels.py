@@ -5,10 +5,18 @@ from array import array
 import numpy as np
 import pytest
 
-from saltern.backends.runner import NO_TOKEN, Draw, Score, Slice
+from saltern.backends.runner import NO_TOKEN, Draw, Score
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.request import Sampling
-from tests.backends.driving import POOL_TOKENS, VOCAB, load, logprobs, random_tokens, run_alone
+from tests.backends.driving import (
+    POOL_TOKENS,
+    VOCAB,
+    load,
+    logprobs,
+    mirrored,
+    random_tokens,
+    run_alone,
+)
 from tests.backends.random_models import write_decoder
 from tests.formats.samples.make import SAMPLES, SAMPLES_FOLDER
 
@@ -65,8 +73,8 @@ def test_sequences_that_share_blocks_get_their_own_answers(awkward, tier):
         last_step = []
         for i, ((kept, last), tokens) in enumerate(zip(cuts, branches, strict=True)):
             blocks = array("i", [*range(kept // 16), *range(100 + 4 * i, 104 + 4 * i)])
-            runner.forward([Slice(tokens, blocks, kept, len(tokens) - last, 0)])
-            last_step.append(Slice(tokens, blocks, len(tokens) - last, len(tokens), 1))
+            runner.forward([mirrored(tokens, blocks, kept, len(tokens) - last, 0)])
+            last_step.append(mirrored(tokens, blocks, len(tokens) - last, len(tokens), 1))
         runner.forward(last_step)
         assert [logprobs(runner, row).tobytes() for row in range(len(cuts))] == expected
 
@@ -77,7 +85,7 @@ def test_more_spans_than_spare_slots_change_nothing(awkward):
         expected = run_alone(runner, tokens).tobytes()
         shared = list(range(1888 // 16))
         runner.forward(
-            [Slice(tokens, array("i", [*shared, 200 + i]), 1888, 1900, 1) for i in range(40)]
+            [mirrored(tokens, array("i", [*shared, 200 + i]), 1888, 1900, 1) for i in range(40)]
         )
         assert {logprobs(runner, row).tobytes() for row in range(40)} == {expected}
 
@@ -94,7 +102,10 @@ def test_overflow_fails_its_own_row_and_leaves_nothing_behind(tmp_path, tier, qu
     with load(tmp_path, quantization=quantization) as runner:
         expected = run_alone(runner, good).tobytes()
         runner.forward(
-            [Slice(bad, array("i", range(4)), 0, 64, 1), Slice(good, array("i", [8, 9]), 0, 21, 1)]
+            [
+                mirrored(bad, array("i", range(4)), 0, 64, 1),
+                mirrored(good, array("i", [8, 9]), 0, 21, 1),
+            ]
         )
         assert runner.sample([Draw(0, Sampling(max_tokens=1), 0, bad, 64, 64)]) == [NO_TOKEN]
         assert runner.score([Score(0, 1, 2)]) == [None]
@@ -134,7 +145,7 @@ def test_integer_sums_hold_when_every_product_has_one_sign(tmp_path, tier, quant
 )
 def test_a_slice_out_of_range_is_refused(awkward, tokens, blocks, start, stop, wanted):
     with load(awkward) as runner, pytest.raises(EngineError, match="out of range"):
-        runner.forward([Slice(array("i", tokens), array("i", blocks), start, stop, wanted)])
+        runner.forward([mirrored(array("i", tokens), array("i", blocks), start, stop, wanted)])
 
 
 def test_a_closed_runner_refuses_work(awkward):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from saltern.backends.cpu import abi
 from saltern.backends.cpu.calls import Buffer
-from saltern.backends.cpu.recorder import WINDOW_BLOCKS, Recorder
+from saltern.backends.cpu.recorder import Recorder
 from saltern.backends.cpu.weights import Weight
 from saltern.backends.ops import Rope
 from saltern.backends.runner import Capacity
@@ -40,7 +40,7 @@ class Plan:
 
     def shape(self, threads: int, capacity: Capacity | None = None) -> abi.Shape:
         attention, positions = self._layers[0], self._positions
-        windows = [call.window for call in self._calls if call.window and WINDOW_BLOCKS]
+        windows = [call.window for call in self._calls if call.window]
         shape = abi.Shape(
             threads=threads,
             vocab_size=self._vocab_size,

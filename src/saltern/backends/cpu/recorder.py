@@ -24,8 +24,6 @@ from saltern.backends.ops import (
 from saltern.contracts.errors import ModelError
 from saltern.formats.tensor import Tensor
 
-WINDOW_BLOCKS = False  # until the engine hands out window blocks
-
 
 @dataclass(slots=True)
 class Recorder:
@@ -152,7 +150,7 @@ class Recorder:
         assert heads % kv_heads == 0 and (not rope or 0 < 2 * len(rope.frequencies) <= head_dim)
         assert sinks is None or sinks.shape == (heads,)
         assert not self.positions or self.positions.padding_token is None  # chunks would matter
-        sliding = [bool(layer.window) and WINDOW_BLOCKS for layer in self.layers]
+        sliding = [bool(layer.window) for layer in self.layers]
         (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
         return self._add(
             RecordedCall(

@@ -206,7 +206,7 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
   const int group = shape->heads / shape->kv_heads, dims = padded_head(shape),
             window = job->call->window;
   float *states[TILE_ROWS];
-  const struct cache *cache = &runtime->caches[reach_of(shape, job->call)];
+  const struct cache *cache = &runtime->caches[reach_of(job->call)];
   int rows = 0, pages = max_int(0, piece->first_key - span * SPAN) / PAGE_TOKENS;
   tile->cold = true;
   for (int m = 0; m < piece->member_count; m++) {
@@ -234,7 +234,7 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
 static void attend_pieces(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct shape *shape = &job->runtime->shape;
-  const struct cache *cache = &job->runtime->caches[reach_of(shape, job->call)];
+  const struct cache *cache = &job->runtime->caches[reach_of(job->call)];
   const int pieces = cache->piece_count, dims = padded_head(shape);
   struct tile tile;
   tile.cap = job->call->limit * LOG2_E;
@@ -258,7 +258,7 @@ static void finish_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   const struct runtime *runtime = job->runtime;
   const int head_dim = runtime->shape.head_dim, dims = padded_head(&runtime->shape);
-  const enum reach reach = reach_of(&runtime->shape, job->call);
+  const enum reach reach = reach_of(job->call);
   const float *sinks = job->call->vector;
   for (int r = begin; r < end; r++) {
     const int slot = runtime->rows[r].first_slot[reach], slots = runtime->rows[r].slot_count[reach];
@@ -275,7 +275,7 @@ static void finish_rows(const void *context, int begin, int end, int thread) {
 
 void run_attention(const struct job *job) {
   const struct runtime *runtime = job->runtime;
-  const int pieces = runtime->caches[reach_of(&runtime->shape, job->call)].piece_count;
+  const int pieces = runtime->caches[reach_of(job->call)].piece_count;
   parallel_for(runtime->pool, attend_pieces, job, pieces * runtime->shape.kv_heads, 1);
   for_each_row(job, finish_rows);
 }

@@ -27,8 +27,8 @@ INLINE size_t page_bytes(const struct shape *shape) {
 // How far back a layer sees. Each reach has its own blocks, tables and plan.
 enum reach { REACH_ALL, REACH_WINDOW, REACHES };
 
-INLINE enum reach reach_of(const struct shape *shape, const struct call *call) {
-  return call->window && shape->window ? REACH_WINDOW : REACH_ALL;
+INLINE enum reach reach_of(const struct call *call) {
+  return call->window ? REACH_WINDOW : REACH_ALL;
 }
 INLINE const int32_t *blocks_of(const struct slice *slice, enum reach reach) {
   return reach == REACH_WINDOW ? slice->window_blocks : slice->blocks;

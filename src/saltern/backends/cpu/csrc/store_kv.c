@@ -52,7 +52,7 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
   const struct shape *shape = &runtime->shape;
   const struct call *call = job->call;
   const int head_dim = shape->head_dim, dims = padded_head(shape);
-  const enum reach reach = reach_of(shape, call);
+  const enum reach reach = reach_of(call);
   // Scores are powers of two.
   const float score_scale = LOG2_E / sqrtf((float)head_dim) * call->scale;
   float placed[MAX_HEAD_DIM] = {0};
