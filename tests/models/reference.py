@@ -1,17 +1,21 @@
 """Next-token distributions from saltern and from transformers in float32, to compare."""
 
 import json
+import shutil
 from array import array
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.backends.runner import Capacity, Slice
+from saltern.backends.torch.backend import TorchBackend
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
@@ -26,30 +30,41 @@ LLAMA3 = {
 }
 _BLOCK_SIZE = 16
 _CHUNK = 100  # so that later chunks read the cache, and begin inside a block
+BACKENDS = {"native": CpuBackend, "torch": TorchBackend}
 
 
-def saltern_logprobs(folder: Path, tokens: Sequence[int], **options: str) -> np.ndarray:
-    """The whole distribution after each token."""
-    model = build_model(open_checkpoint(folder))
-    blocks = array("i", range(-(-len(tokens) // _BLOCK_SIZE)))
+def saltern_logprobs(
+    folder: Path, tokens: Sequence[int], backend: str = "native", **options: str
+) -> np.ndarray:
+    """The whole distribution after each token, in a context of just that length."""
+    loader = BACKENDS[backend](build_model(open_checkpoint(folder), len(tokens)), **options)
+    count, window = -(-len(tokens) // _BLOCK_SIZE), loader.footprint.window
+    blocks = array("i", range(count))
+    window_blocks = array("i", range(count, 2 * count)) if window else None
     capacity = Capacity(
         max_model_len=len(tokens),
         max_slices=1,
         max_rows=_CHUNK,
         max_wanted=_CHUNK,
         block_size=_BLOCK_SIZE,
-        blocks=len(blocks),
+        blocks=count,
+        window_blocks=count if window else 0,
+        window=window,
     )
     logits = []
-    with closing(CpuBackend(model, **options).load(capacity, no_progress)) as runner:
+    with closing(loader.load(capacity, no_progress)) as runner:
         for start in range(0, len(tokens), _CHUNK):
             stop = min(start + _CHUNK, len(tokens))
-            runner.forward([Slice(array("i", tokens), blocks, start, stop, stop - start)])
+            piece = Slice(array("i", tokens), blocks, start, stop, stop - start, window_blocks)
+            runner.forward([piece])
             logits += map(runner.logits, range(stop - start))
     return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
 
 
 def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:
+    if "quantization_config" in json.loads((folder / "config.json").read_text()):
+        with TemporaryDirectory() as plain:
+            return reference_logprobs(_dequantized(folder, Path(plain)), tokens)
     model = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
@@ -57,6 +72,20 @@ def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:
     )
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1).numpy()
+
+
+def _dequantized(folder: Path, target: Path) -> Path:
+    """By transformers' own reading of MXFP4. Its loader would also need accelerate."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        parts = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        tensors[name] = convert_moe_packed_tensors(*parts)
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
+    shutil.copy(folder / "config.json", target)
+    edit_config(target, remove=["quantization_config"])
+    return target
 
 
 def mean_kl(reference: np.ndarray, other: np.ndarray) -> float:

@@ -31,9 +31,8 @@ def builder(checkpoint: Checkpoint) -> Build:
 
 def _build_generator(checkpoint: Checkpoint) -> object:
     """With LongRoPE, the longest context has frequencies of its own."""
-    return build_model(checkpoint), read_family(
-        checkpoint.config, max_model_len=MAX_POSITIONS
-    ).ropes
+    longest = read_family(checkpoint.config, max_model_len=MAX_POSITIONS)
+    return build_model(checkpoint), longest.ropes
 
 
 def upload_limit_bytes(base: Checkpoint) -> int:
