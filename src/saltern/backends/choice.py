@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from saltern.backends.cpu.backend import CpuBackend, CpuEncoderBackend
 from saltern.backends.encoding import EncoderBackend
-from saltern.backends.machine import count_gpus
+from saltern.backends.machine import count_gpus, usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend
 from saltern.contracts.errors import InvalidOption
@@ -67,6 +67,15 @@ def encoder_backend(model: Model, options: EngineOptions) -> EncoderBackend:
     from saltern.backends.torch.backend import TorchEncoderBackend
 
     return TorchEncoderBackend(model, device=choice.device, threads=options.threads)
+
+
+def usable_bytes(device: str) -> int:
+    """The memory that a model on this device may plan for."""
+    if device == "cpu":
+        return usable_memory_bytes()
+    from saltern.backends.torch.device_memory import usable_device_bytes
+
+    return usable_device_bytes()
 
 
 def _announced(options: EngineOptions) -> Choice:

@@ -50,6 +50,10 @@ class EngineLost(EngineError):
     """The engine as a whole has stopped. Another could resume the request."""
 
 
+class OutOfMemory(EngineError):
+    """The device's memory ran out in a step, which stops the engine. The message has the remedy."""
+
+
 class TransferFailed(EngineError):
     """The blocks of a KV session could not be pulled."""
 

@@ -13,10 +13,12 @@ from saltern.engine.windows import span
 logger = logging.getLogger(__name__)
 
 DEFAULT_KV_BYTES = 4 * 1024**3
-"""The most that a default pool takes, unless one full context needs more."""
+"""The most that a default pool takes on the CPU, unless one full context needs more."""
 
 MIN_WANTED = 64
 """Rows of logits per step, however few the slots: a prompt is scored this many tokens at a time."""
+
+_FREE_THE_GPU = "stop other programs that use the GPU, or use --device cpu"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +59,7 @@ def plan_memory(
         scratch_bytes=backend.scratch_bytes(capacity),
         usable_bytes=usable_bytes,
     )
-    _check_fits(plan, options)
+    _check_fits(plan, options, on_host=backend.footprint.device == "cpu")
     if capacity.max_model_len < length:
         logger.warning(
             "The context is cut from the model's %d tokens to %d, to fit a KV cache of %s. "
@@ -87,17 +89,19 @@ def _given_pool(backend: Backend, options: EngineOptions, length: int, size_byte
 def _default_pool(
     backend: Backend, options: EngineOptions, length: int, usable_bytes: int
 ) -> Capacity:
-    prices = _Prices(backend, options)
+    """On a GPU it takes all that is left. The host's memory is shared, so there it takes half."""
+    prices, on_host = _Prices(backend, options), backend.footprint.device == "cpu"
+    most_bytes, shares = (DEFAULT_KV_BYTES, 2) if on_host else (usable_bytes, 1)
     while True:
         context = blocks_for(length, options.block_size)
         least_bytes = prices.context_bytes(context)
-        wish_bytes = min(options.max_num_seqs * least_bytes, max(DEFAULT_KV_BYTES, least_bytes))
+        wish_bytes = min(options.max_num_seqs * least_bytes, max(most_bytes, least_bytes))
         scratch_bytes = backend.scratch_bytes(prices.capacity(length, wish_bytes))
-        half_bytes = (usable_bytes - backend.footprint.weight_bytes - scratch_bytes) // 2
-        if half_bytes >= least_bytes or options.max_model_len or context == 1:
-            return prices.capacity(length, max(least_bytes, min(wish_bytes, half_bytes)))
+        room_bytes = (usable_bytes - backend.footprint.weight_bytes - scratch_bytes) // shares
+        if room_bytes >= least_bytes or options.max_model_len or context == 1:
+            return prices.capacity(length, max(least_bytes, min(wish_bytes, room_bytes)))
         # By half at most, since a shorter context also needs less scratch.
-        length = max(prices.longest(half_bytes, context), context // 2) * options.block_size
+        length = max(prices.longest(room_bytes, context), context // 2) * options.block_size
 
 
 class _Prices:
@@ -150,7 +154,7 @@ class _Prices:
         )
 
 
-def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
+def _check_fits(plan: MemoryPlan, options: EngineOptions, *, on_host: bool) -> None:
     needed_bytes = plan.weight_bytes + plan.scratch_bytes + plan.kv_cache_bytes
     if needed_bytes <= plan.usable_bytes:
         return
@@ -162,10 +166,11 @@ def _check_fits(plan: MemoryPlan, options: EngineOptions) -> None:
         remedy = "Lower --kv-cache-size"
     else:
         remedy = "Lower --max-model-len"
+    memory, more = ("memory", "allow more memory") if on_host else ("GPU memory", _FREE_THE_GPU)
     raise InvalidOption(
-        f"The model needs {format_size(needed_bytes)} of memory "
+        f"The model needs {format_size(needed_bytes)} of {memory} "
         f"({format_size(plan.weight_bytes)} of weights, "
         f"{format_size(plan.scratch_bytes)} of scratch "
         f"and {format_size(plan.kv_cache_bytes)} of KV cache), "
-        f"but there is only {format_size(plan.usable_bytes)}. {remedy}, or allow more memory."
+        f"but there is only {format_size(plan.usable_bytes)}. {remedy}, or {more}."
     )

@@ -15,7 +15,13 @@ from typing import Any
 
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
-from saltern.contracts.errors import SHUT_DOWN, EngineLost, InvalidRequest, SalternError
+from saltern.contracts.errors import (
+    SHUT_DOWN,
+    EngineLost,
+    InvalidRequest,
+    OutOfMemory,
+    SalternError,
+)
 from saltern.contracts.handoff import AbandonSession, FreeSession
 from saltern.contracts.host import News, Sink, Work
 from saltern.contracts.management import ManagementCommand
@@ -130,7 +136,8 @@ class EngineThread:
                     self._send(self._engine.step())
         except Exception as error:
             logger.exception("The engine has failed.")
-            self.stop(f"The engine has failed with {type(error).__name__}; see the log.")
+            known = f"The engine has failed. {error}" if isinstance(error, OutOfMemory) else None
+            self.stop(known or f"The engine has failed with {type(error).__name__}; see the log.")
         finally:
             lost = self._mail([(group, EngineLost(self._stopped)) for group in self._addresses])
             self._groups.clear()

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from saltern.backends.choice import encoder_backend
+from saltern.backends.choice import encoder_backend, usable_bytes
 from saltern.backends.encoding import EncoderBackend, EncoderRunner
-from saltern.backends.machine import usable_memory_bytes
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.options import EngineOptions
@@ -24,7 +23,8 @@ def plan_encoder_backend(
     model: Encoder, options: EngineOptions
 ) -> tuple[EncoderBackend, EncoderPlan]:
     backend = encoder_backend(model, options)
-    return backend, plan_encoder(backend, model, options, usable_bytes=usable_memory_bytes())
+    size_bytes = usable_bytes(backend.footprint.device)
+    return backend, plan_encoder(backend, model, options, usable_bytes=size_bytes)
 
 
 def load_encoder(

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from saltern import __version__
-from saltern.backends.choice import decoder_backend
+from saltern.backends.choice import decoder_backend, usable_bytes
 from saltern.backends.cpu.weight_cache import cache_folder
-from saltern.backends.machine import usable_memory_bytes
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend, Capacity, Footprint, Runner
 from saltern.contracts.board import Board
@@ -36,9 +35,8 @@ from saltern.models.registry import build_model
 
 def plan_backend(model: Model, options: EngineOptions) -> tuple[Backend, MemoryPlan]:
     backend = decoder_backend(model, options)
-    plan = plan_memory(
-        backend, options, max_positions=model.max_positions, usable_bytes=usable_memory_bytes()
-    )
+    size_bytes = usable_bytes(backend.footprint.device)
+    plan = plan_memory(backend, options, max_positions=model.max_positions, usable_bytes=size_bytes)
     return backend, plan
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from saltern.contracts.errors import EngineError, InvalidOption
+from saltern.contracts.errors import InvalidOption, OutOfMemory
 from saltern.contracts.options import format_size
 
 _LEAST_RESERVE_BYTES = 1024**3
@@ -22,19 +22,19 @@ _REMEDIES: dict[_Phase, str] = {
 }
 
 
-def usable_device_bytes(device: torch.device) -> int:
+def usable_device_bytes() -> int:
     """The free memory, less a reserve for compiled kernels, graphs and fragments.
 
     What this process holds counts as free, so that planning again gives the same plan.
     """
-    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
     reserve_bytes = max(_LEAST_RESERVE_BYTES, int(_RESERVE_SHARE * total_bytes))
-    return max(0, free_bytes + torch.cuda.memory_reserved(device) - reserve_bytes)
+    return max(0, free_bytes + torch.cuda.memory_reserved() - reserve_bytes)
 
 
 @contextmanager
 def explaining_shortage(phase: _Phase, device: torch.device) -> Iterator[None]:
-    """Turn running out of device memory into EngineError in a step, and else InvalidOption."""
+    """Turn running out of device memory into OutOfMemory in a step, and else InvalidOption."""
     try:
         yield
     except RuntimeError as error:
@@ -42,7 +42,7 @@ def explaining_shortage(phase: _Phase, device: torch.device) -> Iterator[None]:
         # or a kernel that Triton loads, have only their words.
         if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
             raise
-        kind = EngineError if phase == "running a step" else InvalidOption
+        kind = OutOfMemory if phase == "running a step" else InvalidOption
         held = format_size(torch.cuda.memory_reserved(device)) if device.type == "cuda" else "none"
         raise kind(
             f"The GPU ran out of memory while {phase} (this engine holds {held} of it). "
