@@ -172,6 +172,7 @@ ONES = np.ones(96, np.float32)
     ("keys", "tensors", "message"),
     [
         ({"general.architecture": "gemma3"}, {}, "'gemma3'.* llama, qwen2, qwen3"),
+        ({"general.architecture": "gpt-oss"}, {}, "'gpt-oss'.* safetensors"),
         ({"general.type": "adapter"}, {}, "general.type"),
         ({"llama.expert_count": 8}, {}, "expert_count .* got 8"),
         ({"llama.pooling_type": 3}, {}, "pooling_type"),

@@ -205,10 +205,12 @@ def _read_entry(cursor: _Cursor) -> tuple[str, str, tuple[int, ...], int]:
     shape = tuple(reversed(sizes))  # the file lists the fastest dimension first
     dtype = _TENSOR_TYPES[number] if number < len(_TENSOR_TYPES) else f"number {number}"
     if dtype not in ITEM_BYTES and dtype not in BLOCK_TYPES:
+        # Every GGUF file of gpt-oss has that type, so there is no other to choose.
+        other = ", or for gpt-oss its safetensors weights" if dtype == "MXFP4" else ""
         raise ModelError(
             f"Tensor {name!r} in {cursor.path} has type {dtype}, which is not supported. "
             f"Supported are {', '.join([*ITEM_BYTES, *BLOCK_TYPES])}. "
-            "Choose a file such as Q4_K_M, Q5_K_M or Q8_0."
+            f"Choose a file such as Q4_K_M, Q5_K_M or Q8_0{other}."
         )
     block = BLOCK_TYPES.get(dtype)
     if not shape or 0 in shape or (block and math.prod(shape[1:]) % block.weights):

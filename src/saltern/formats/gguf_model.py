@@ -113,7 +113,8 @@ def _architecture(metadata: Metadata) -> str:
     if arch not in ARCHITECTURES:
         raise ModelError(
             f"This model is not supported: {metadata.path} has the architecture {arch[:80]!r}. "
-            f"Supported GGUF architectures are {', '.join(ARCHITECTURES)}."
+            f"Supported GGUF architectures are {', '.join(ARCHITECTURES)}. "
+            "More families are served from their safetensors weights."
         )
     for name, neutral in _NEUTRAL.items():
         if metadata.get(f"{arch}.{name}", type(neutral), neutral) != neutral:
