@@ -10,8 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from benchmarks import llama_cpp
-from saltern.backends.cpu.backend import CpuBackend
-from saltern.backends.runner import BLOCK_MULTIPLE, Capacity, Slice
+from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity, Slice
 from saltern.contracts.progress import no_progress
 from saltern.launch.timing import BenchError
 
@@ -19,20 +18,27 @@ Windows = npt.NDArray[np.int32]  # [windows, positions]
 Logits = npt.NDArray[np.float32]  # [positions, vocabulary], for one window
 
 
-def reference_logits(folder: Path, windows: Windows, threads: int) -> Iterator[Logits]:
-    """The checkpoint's own weights in float32 arithmetic, by code that neither side shares."""
+def reference_logits(
+    folder: Path, windows: Windows, threads: int, dtype: str = "float32", device: str = "cpu"
+) -> Iterator[Logits]:
+    """The checkpoint's own weights, by default in float32, by code that neither side shares."""
     import torch  # slow to import, and not needed once its results are cached
     import transformers
 
     torch.set_num_threads(threads)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=dtype,
+        attn_implementation="eager",  # the others ignore soft caps
+    ).to(device)
     for window in windows:
         with torch.inference_mode():
-            logits = model(torch.tensor([window.tolist()]), use_cache=False).logits[0]
-        yield logits.numpy()
+            tokens = torch.tensor([window.tolist()], device=device)
+            logits = model(tokens, use_cache=False).logits[0]
+        yield logits.float().cpu().numpy()
 
 
-def saltern_logits(backend: CpuBackend, windows: Windows) -> Iterator[Logits]:
+def saltern_logits(backend: Backend, windows: Windows) -> Iterator[Logits]:
     length = windows.shape[1]
     blocks = array("i", range(-(-length // BLOCK_MULTIPLE)))
     capacity = Capacity(
