@@ -1,0 +1,40 @@
+"""`python -m benchmarks.gpu`, on the CPU."""
+
+import pytest
+import torch
+
+from benchmarks import gpu
+from saltern.backends.torch.packed import is_exact
+from saltern.backends.torch.plain import PlainKernels
+from saltern.contracts.errors import InvalidOption
+
+
+def run(model, capsys, *parts):
+    words = ["--model", str(model), "--device", "cpu", "--threads", "1", "--rounds", "1"]
+    status = gpu.main([*words, "--vllm", "none", "--parts", *parts])
+    return status, capsys.readouterr().out
+
+
+def test_it_checks_and_times(tiny_model, capsys):
+    status, report = run(tiny_model, capsys, "answers", "exactness", "speed")
+
+    assert "(no GPU)" in report and "stopped" not in report
+    assert "answers   pass" in report and report.count("requests kept their bits") == 4
+    assert "weights read for one token: 6.4 MB" in report
+    assert "batch throughput over transformers" in report
+    assert status == 0 or not is_exact(), report
+
+
+def test_it_fails_kernels_that_are_wrong(tiny_model, capsys, monkeypatch):
+    attend = PlainKernels.attend
+    monkeypatch.setattr(PlainKernels, "attend", lambda *args: attend(*args) * 1.5)
+
+    status, report = run(tiny_model, capsys, "answers")
+
+    assert status == 1 and "answers   FAIL mean KL" in report
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_it_names_the_remedy():
+    with pytest.raises(InvalidOption, match="--device cpu"):
+        gpu.main([])
