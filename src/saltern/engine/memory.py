@@ -137,17 +137,19 @@ class _Prices:
         The window pool is halfway between the best for short sequences and the best for full
         contexts, so either kind gets at least half of the room that its own division would give.
         """
-        context = blocks_for(length, self._empty.block_size)
+        context, slots = blocks_for(length, self._empty.block_size), self._empty.max_slices
         window_blocks = run = min(context, self._span)
         if run:
             for_short = size_bytes // self.context_bytes(1)
             for_long = size_bytes * run // self.context_bytes(context)
-            most = (size_bytes - self.pool_bytes(context, 0)) // self._window_bytes
+            # A size that holds a context for every slot suits both, if it is divided that way.
+            sure = slots if size_bytes >= slots * self.context_bytes(context) else 1
+            most = (size_bytes - self.pool_bytes(sure * context, 0)) // self._window_bytes
             window_blocks = min((for_short + for_long) // 2, most)
         if self._block_bytes:
             blocks = (size_bytes - self.pool_bytes(0, window_blocks)) // self._block_bytes
         else:  # every layer slides, so these only name prefixes
-            blocks = min(window_blocks * context // run, self._empty.max_slices * context)
+            blocks = min(window_blocks * context // run, slots * context)
             blocks = max(blocks, window_blocks)
         return replace(
             self._empty, max_model_len=length, blocks=blocks, window_blocks=window_blocks
