@@ -11,8 +11,9 @@ import torch
 
 from saltern.backends.torch.kernels import Linear
 from saltern.backends.torch.plain import PlainKernels
+from saltern.backends.torch.plain_cache import HALF_MAX
 
-_HALF_RANGE = (2.0**-8, 65504.0)  # of a matrix's largest weight
+_HALF_RANGE = (2.0**-8, HALF_MAX)  # of a matrix's largest weight
 _TILE_ROWS, _LEAST_ROWS = 6, 3  # FBGEMM sums a last tile of one or two rows in another order
 
 

@@ -5,8 +5,9 @@ import torch
 from saltern.backends.ops import Activation, Clamped, Gating
 from saltern.backends.torch.activations import activate, gate
 from saltern.backends.torch.kernels import Bank, Layer, Linear, Scale
-from saltern.backends.torch.plain_attention import ROW_MULTIPLE, PagedAttention, products
-from saltern.backends.torch.step import NO_SLOT, Step
+from saltern.backends.torch.plain_attention import ROW_MULTIPLE, PagedAttention
+from saltern.backends.torch.plain_cache import CacheWriter
+from saltern.backends.torch.step import Step
 from saltern.formats.mxfp4 import CODE_VALUES
 
 ARITHMETIC_VERSION = 1
@@ -22,7 +23,7 @@ class PlainKernels:
     def __init__(self, kv_dtype: torch.dtype = torch.float32) -> None:
         self.version = f"plain {ARITHMETIC_VERSION}"
         self.dtype, self.kv_dtype = torch.float32, kv_dtype
-        self._attention = PagedAttention()
+        self._write, self._attention = CacheWriter(), PagedAttention()
 
     def prepare(self, matrix: Linear) -> Linear:
         return matrix
@@ -30,9 +31,7 @@ class PlainKernels:
     def rms_norm(
         self, x: torch.Tensor, norm: Scale, add: torch.Tensor | None = None
     ) -> torch.Tensor:
-        x = x.float()
-        factor = (x * x).mean(-1, keepdim=True).add_(norm.epsilon).rsqrt_()
-        out = (x * factor).mul_(norm.weight)
+        out = torch.rms_norm(x.float(), norm.weight.shape, norm.weight, norm.epsilon)
         return out if add is None else out.add_(add)
 
     def linear(
@@ -72,25 +71,19 @@ class PlainKernels:
     def store(
         self, qkv: torch.Tensor, angles: torch.Tensor | None, layer: Layer, step: Step
     ) -> torch.Tensor:
-        _, kv_heads, block_size, head_dim = layer.keys.shape
-        sizes = (layer.heads, kv_heads)
-        turning, values = qkv.view(len(qkv), -1, head_dim).split((sum(sizes), kv_heads), dim=1)
-        if layer.query_norm or layer.key_norm:
-            parts = zip(turning.split(sizes, 1), (layer.query_norm, layer.key_norm), strict=True)
-            turning = torch.cat([self.rms_norm(x, norm) if norm else x for x, norm in parts], 1)
+        _, kv_heads, _, head_dim = layer.keys.shape
+        heads = qkv.view(len(qkv), -1, head_dim).clone()
+        turning = layer.heads + kv_heads
+        for norm, start, stop in (
+            (layer.query_norm, 0, layer.heads),
+            (layer.key_norm, layer.heads, turning),
+        ):
+            if norm is not None:
+                heads[:, start:stop] = self.rms_norm(heads[:, start:stop], norm)
         if angles is not None:
-            turning = _rotate(turning, angles)
-        queries, keys = turning.split(sizes, dim=1)
-        slots = layer.paging(step).slots
-        if int(slots[-1]) == NO_SLOT:
-            real = slots != NO_SLOT
-            slots, keys, values = slots[real], keys[real], values[real]
-        blocks, offsets = slots // block_size, slots % block_size
-        for cache, rows in ((layer.keys, keys), (layer.values, values)):
-            if cache.dtype == torch.float16:
-                rows = rows.clamp(-65504, 65504)
-            cache[blocks, :, offsets] = rows.to(cache.dtype)
-        return queries.contiguous()
+            _rotate(heads[:, :turning, : 2 * angles.shape[2]], angles)
+        self._write(heads[:, layer.heads :], layer, step)
+        return heads[:, : layer.heads].contiguous()
 
     def attend(self, queries: torch.Tensor, layer: Layer, step: Step) -> torch.Tensor:
         return self._attention(queries.float(), layer, step)
@@ -103,7 +96,7 @@ class PlainKernels:
 
     def _product(self, x: torch.Tensor, matrix: Linear, expert: int | None) -> torch.Tensor:
         padded = torch.nn.functional.pad(x, (0, 0, 0, -len(x) % ROW_MULTIPLE))
-        return products(padded[None], _unpacked(matrix, expert).T[None])[0, : len(x)]
+        return (padded @ _unpacked(matrix, expert).T)[: len(x)]
 
 
 def _unpacked(matrix: Linear, expert: int | None) -> torch.Tensor:
@@ -116,9 +109,10 @@ def _unpacked(matrix: Linear, expert: int | None) -> torch.Tensor:
     return values.view(*factors.shape, -1).mul_(factors[..., None]).flatten(1)
 
 
-def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    pairs = angles.shape[2]
-    cosines, sines = angles.split(1, dim=1)
-    first, second, rest = heads.split((pairs, pairs, heads.shape[2] - 2 * pairs), dim=2)
-    turned = (first * cosines).sub_(second * sines), (second * cosines).add_(first * sines)
-    return torch.cat((*turned, rest), dim=2)
+def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> None:
+    halves = heads.unflatten(2, (2, -1))
+    cosines, sines = angles[:, None].chunk(2, dim=2)
+    crossed = (halves * sines).unbind(2)
+    first, second = halves.mul_(cosines).unbind(2)
+    first.sub_(crossed[1])
+    second.add_(crossed[0])

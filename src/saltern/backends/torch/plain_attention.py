@@ -13,6 +13,7 @@ import torch
 
 from saltern.backends.torch.activations import soft_cap
 from saltern.backends.torch.kernels import Layer
+from saltern.backends.torch.plain_cache import PerStep, as_heads, head_numbers
 from saltern.backends.torch.step import Step
 
 _SPAN = 128  # MKL cuts a longer sum at places that depend on its length
@@ -38,32 +39,35 @@ class _Group:
     """Pieces with equal numbers of rows and of keys."""
 
     rows: torch.Tensor  # [pieces * rows]
-    slots: torch.Tensor  # [pieces, kv_heads, keys], counted in heads from the layer's first
+    heads: torch.Tensor  # [pieces, kv_heads, keys]: where they are in the cache
     positions: torch.Tensor  # [pieces, 1, rows, 1, 1], counted from each piece's first key
+    window: int | None
+
+    def mask(self) -> torch.Tensor:
+        behind = self.positions - torch.arange(self.heads.shape[2], device=self.heads.device)
+        hidden = (behind < 0) | (behind >= self.window) if self.window else behind < 0
+        return torch.where(hidden, -torch.inf, 0.0)
 
 
 class PagedAttention:
-    """Keeps a step's plan for its later layers."""
-
     def __init__(self) -> None:
-        self._plans: dict[int | None, tuple[object, list[_Group]]] = {}
+        self._plan = PerStep(_masked_groups)
 
     def __call__(self, queries: torch.Tensor, layer: Layer, step: Step) -> torch.Tensor:
-        starts, lengths = step.starts.tolist(), step.lengths.tolist()
-        tables = layer.paging(step).tables[:, : -(-max(lengths) // layer.keys.shape[2])]
-        shapes = (layer.heads, layer.keys.shape, layer.keys.stride(), queries.device)
-        facts = (starts, lengths, tables.cpu().numpy().tobytes(), shapes)
-        known, groups = self._plans.get(layer.window, (None, []))
-        if known != facts:
-            groups = list(_plan(starts, lengths, tables, layer))
-            self._plans[layer.window] = facts, groups
         out = torch.zeros_like(queries)
-        for group in groups:
-            out.index_copy_(0, group.rows, _attend(queries, layer, group))
+        for group, mask in self._plan(layer, step):
+            mixed = _attend(queries, layer, group, group.mask() if mask is None else mask)
+            out.index_copy_(0, group.rows, mixed)
         return out.flatten(1)
 
 
-def _plan(
+def _masked_groups(layer: Layer, step: Step) -> list[tuple[_Group, torch.Tensor | None]]:
+    """Only small masks are kept from layer to layer."""
+    groups = _groups(step.starts.tolist(), step.lengths.tolist(), layer.paging(step).tables, layer)
+    return [(each, each.mask() if each.positions.shape[2] <= 8 else None) for each in groups]
+
+
+def _groups(
     starts: list[int], lengths: list[int], tables: torch.Tensor, layer: Layer
 ) -> Iterator[_Group]:
     by_shape: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
@@ -85,7 +89,7 @@ def _plan(
 def _group(
     pieces: list[_Piece], rows: int, keys: int, tables: torch.Tensor, layer: Layer
 ) -> _Group:
-    _, kv_heads, block_size, head_dim = layer.keys.shape
+    block_size = layer.keys.shape[2]
     facts = [(piece.slice, piece.row, piece.position, piece.first_key) for piece in pieces]
     slices, first_rows, positions, first_keys = tables.new_tensor(facts).long().split(1, dim=1)
 
@@ -96,17 +100,16 @@ def _group(
     places = (first_keys + count(keys)).minimum(positions + (rows - 1))
     if layer.window:
         places = places.maximum(positions + (1 - layer.window))
-    blocks = tables[slices, places // block_size].long()
-    slots = blocks * (layer.keys.stride(0) // head_dim) + places % block_size
     return _Group(
         rows=(first_rows + count(rows)).flatten(),
-        slots=slots[:, None] + count(kv_heads)[:, None] * block_size,
+        heads=head_numbers(tables[slices, places // block_size], places % block_size, layer),
         positions=(positions - first_keys + count(rows)).view(-1, 1, rows, 1, 1),
+        window=layer.window,
     )
 
 
-def _attend(queries: torch.Tensor, layer: Layer, group: _Group) -> torch.Tensor:
-    pieces, kv_heads, keys = group.slots.shape
+def _attend(queries: torch.Tensor, layer: Layer, group: _Group, mask: torch.Tensor) -> torch.Tensor:
+    pieces, kv_heads, _ = group.heads.shape
     rows, shared, head_dim = group.positions.shape[2], layer.heads // kv_heads, queries.shape[2]
     batch, used = pieces * kv_heads, rows * shared
 
@@ -116,35 +119,27 @@ def _attend(queries: torch.Tensor, layer: Layer, group: _Group) -> torch.Tensor:
     padded = queries.new_zeros((batch, _padded(used, ROW_MULTIPLE), head_dim))
     picked = queries.index_select(0, group.rows).view(pieces, rows, kv_heads, shared, head_dim)
     torch.mul(picked.transpose(1, 2), layer.scale, out=by_head(padded))
-    scores = products(padded, _gather(layer.keys, group.slots).mT)
+    scores = torch.bmm(padded, _gather(layer.keys, group.heads).mT)
     if layer.soft_cap is not None:
         scores = soft_cap(scores, layer.soft_cap)
-    behind = group.positions - torch.arange(keys, device=queries.device)
-    hidden = (behind < 0) | (behind >= layer.window) if layer.window else behind < 0
-    by_head(scores).add_(torch.where(hidden, -torch.inf, 0.0))
+    by_head(scores).add_(mask)
     if layer.sinks is None:
         weights = scores.softmax(-1)
     else:
         wider = torch.nn.functional.pad(scores, (_KEY_MULTIPLE, 0), value=-torch.inf)
         by_head(wider)[..., 0] = layer.sinks.view(kv_heads, 1, shared)
         weights = wider.softmax(-1)[..., _KEY_MULTIPLE:]
-    values = _gather(layer.values, group.slots)
-    out, *others = map(products, weights.split(_SPAN, dim=2), values.split(_SPAN, dim=1))
+    values = _gather(layer.values, group.heads)
+    out, *others = map(torch.bmm, weights.split(_SPAN, dim=2), values.split(_SPAN, dim=1))
     for other in others:
         out.add_(other)
     return by_head(out).transpose(1, 2).reshape(pieces * rows, layer.heads, head_dim)
 
 
-def products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return torch.bmm(left, right)
-
-
-def _gather(cache: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+def _gather(cache: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
     """Return float32 [pieces * kv_heads, keys, head_dim]."""
-    blocks, kv_heads, block_size, head_dim = cache.shape
-    count = (blocks - 1) * (cache.stride(0) // head_dim) + kv_heads * block_size
-    rows = cache.as_strided((count, head_dim), (head_dim, 1)).index_select(0, slots.view(-1))
-    return rows.float().view(-1, slots.shape[2], head_dim)
+    picked = as_heads(cache).index_select(0, heads.view(-1))
+    return picked.float().view(-1, heads.shape[2], cache.shape[3])
 
 
 def _padded(count: int, multiple: int) -> int:
