@@ -89,6 +89,7 @@ def test_yarn_stretches_a_context_that_the_config_leaves_short():
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "softcapping.*null"),
         ({"model_type": "gemma3", "text_config": {"head_dim": 0}}, r"text_config\.head_dim"),
+        ({"model_type": "gemma3_text", "rope_parameters": LLAMA3}, "rope_parameters.*each of"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers.*36"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok.* to 8"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [[0]]}, "mlp_only_layers"),

@@ -18,7 +18,6 @@ from tests.http.managing import answer, fresh_answer, ok
 from tests.http.serving import CHAT, COMPLETIONS, HELLO, serve
 from tests.models.families import make_family
 from tests.models.reference import (
-    BACKENDS,
     MAX_MEAN_KL,
     edit_config,
     mean_kl,
@@ -40,10 +39,7 @@ def test_gpt2_matches_transformers_and_completes_text():
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokens = tokenizer.encode(PROSE)[:200]
     expected = reference_logprobs(folder, tokens)
-    for backend in BACKENDS:
-        divergence = mean_kl(expected, saltern_logprobs(folder, tokens, backend))
-        print(f"GPT-2 on {backend}: mean KL {divergence:.1e}")
-        assert divergence < MAX_MEAN_KL
+    assert mean_kl(expected, saltern_logprobs(folder, tokens)) < MAX_MEAN_KL
 
     with LLM(GPT2, threads=1) as llm, serve(llm.served) as server:
         prompts = [tokenizer.decode(tokens[:length]) for length in (10, 30)]

@@ -24,7 +24,7 @@ def read_gemma3_text(config: Config) -> Architecture:
     _refuse_cap(config, "attn_logit_softcapping")
     # transformers 5 gives each layer type an object. Before, rope_scaling was the full layers'.
     ropes = config.section("rope_parameters")
-    if ropes.values.keys() - {FULL, SLIDING}:
+    if ropes.values and not (ropes.has(FULL) or ropes.has(SLIDING)):
         raise config.refuse("rope_parameters", f"an object for each of {FULL} and {SLIDING}")
     key = "rope_scaling" if config.has("rope_scaling") else "rope_parameters"
     full = {**ropes.section(FULL).values, **config.section("rope_scaling").values}
