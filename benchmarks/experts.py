@@ -29,7 +29,7 @@ from saltern.formats.tensor import Tensor
 
 _HIDDEN, _INNER, _EXPERTS, _CHOSEN, _LAYERS = 2048, 768, 64, 8, 3
 _VOCAB, _ROWS, _BLOCK = 512, 512, 16
-_FORMATS = ("16-bit", "int8", "int4", "MXFP4")
+_FORMATS = ("16-bit", "int8", "int4", "MXFP4", "MXFP4+int8")
 _CAPACITY = Capacity(
     max_model_len=_ROWS,
     max_slices=1,
@@ -108,8 +108,8 @@ def step_ms(runner: Runner, rows: int) -> float:
 
 def measure(noise: Noise, format: str, threads: int, folder: Path) -> None:
     def load(*, dense: bool) -> closing[Runner]:
-        model = FeedForwards(noise, MXFP4 if format == MXFP4 else "F16", dense=dense)
-        quantization = format if format.startswith("int") else "none"
+        model = FeedForwards(noise, MXFP4 if MXFP4 in format else "F16", dense=dense)
+        quantization = format[-4:] if "int" in format else "none"
         backend = CpuBackend(model, threads=threads, quantization=quantization)
         return closing(backend.load(_CAPACITY, no_progress, folder))
 

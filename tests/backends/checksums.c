@@ -63,7 +63,7 @@ static const char *matrix(int format, int outputs, int inputs) {
   char *packed = zeros(size);
   if (format <= FORMAT_INT4) {
     saltern_pack(pool, format, make_weights(count, 0.15f), outputs, inputs, packed);
-  } else if (format == FORMAT_MXFP4) {
+  } else if (format >= FORMAT_MXFP4_A8) {
     uint8_t *exponents = bytes(count / 32, 3);
     for (int i = 0; i < count / 32; i++) exponents[i] += 119;
     const struct blocks blocks = {.quants = bytes(count / 2, 255), .exponents = exponents};
@@ -267,7 +267,7 @@ static void run_calls(int length) {
 
 int main(void) {
   pool = saltern_pool_open(2);
-  for (int format = FORMAT_FIXED16; format <= FORMAT_MXFP4; format++) {
+  for (int format = FORMAT_FIXED16; format <= FORMAT_MXFP4_A16; format++) {
     if (format == FORMAT_BF16_DOT) continue;
     record_model(format), run_calls(format == FORMAT_FIXED16 ? TOKENS : 28);
     record_product(format), run_calls(TOKENS);
@@ -279,7 +279,7 @@ int main(void) {
     run_encoder(pooling == POOL_MEAN ? TOKENS - 9 : 21);
   }
   printf("encoders: %016llx\n", (unsigned long long)checksum);
-  const int expert_formats[] = {FORMAT_FIXED16, FORMAT_INT8, FORMAT_INT4, FORMAT_MXFP4};
+  const int expert_formats[] = {FORMAT_FIXED16, FORMAT_INT8, FORMAT_INT4, FORMAT_MXFP4_A16};
   for (int i = 0; i < 4; i++) renormalize = i % 2, record_experts(expert_formats[i]), run_calls(64);
   printf("experts: %016llx\n", (unsigned long long)checksum);
   record_variants(FORMAT_FIXED16), run_calls(TOKENS);

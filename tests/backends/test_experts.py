@@ -98,7 +98,8 @@ def run(runner, tokens, chunk=ROWS, every=1):
 
 def reference(model, tokens):
     def linear(x, matrix):
-        return x @ matrix.parts[0].read().T + sum(bias.read() for bias in matrix.biases)
+        product = np.einsum("ri,oi->ro", x, matrix.parts[0].read())  # BLAS crawls on a busy machine
+        return product + sum(bias.read() for bias in matrix.biases)
 
     def gated(g, u):
         if isinstance(gating := model.experts.gating, Clamped):
@@ -143,8 +144,10 @@ def test_quantized_experts_stay_close(tmp_path, quantization, limit):
 
 def test_mxfp4_keeps_its_values_and_its_size(tmp_path, tier):
     model = Mixture(tmp_path, count=4, **GPT_OSS)
-    assert error(model) < 0.02  # only the activations are rounded
-    assert 8 * load_kernels(tier).saltern_packed_bytes(Format.MXFP4, 2880, 2880) / 2880**2 < 4.26
+    assert error(model) < 0.001
+    assert 0.001 < error(model, quantization="int8") < 0.06
+    size_bytes = load_kernels(tier).saltern_packed_bytes(Format.MXFP4_A16, 2880, 2880)
+    assert 8 * size_bytes / 2880**2 < 4.26
 
 
 def test_ties_go_to_the_lowest_index(tmp_path):

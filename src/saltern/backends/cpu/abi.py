@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 8  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 9  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -35,7 +35,8 @@ class Format(enum.IntEnum):
     Q6_K = 13
     Q5_K = 14
     Q4_K = 15
-    MXFP4 = 16
+    MXFP4_A8 = 16
+    MXFP4_A16 = 17
 
 
 class Op(enum.IntEnum):

@@ -18,8 +18,8 @@ class Precision:
     portable: bool  # if so, the BF16 dot instruction, with its own rounding, is not used
 
     def format_of(self, part: Tensor, matrix: Matrix) -> Format:
-        if part.dtype == MXFP4:  # only experts are, so the option still has the rest to work on
-            return Format.MXFP4
+        if part.dtype == MXFP4:  # its values stay, and the option rounds only its activations
+            return Format.MXFP4_A16 if self.quantization == "none" else Format.MXFP4_A8
         if part.dtype in BLOCK_TYPES:
             if self.quantization != "none":
                 raise InvalidOption(

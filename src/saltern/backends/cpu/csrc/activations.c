@@ -40,14 +40,24 @@ INLINE void round_block(struct layout layout, const float *values, float step,
   out->corrections[1] = finite ? -layout.zero * (int32_t)second : 0;
 }
 
+// The remainder is at most half a step, or 126 of its own.
+static void round_remainder(struct layout layout, float *values, float step,
+                            struct activations *first) {
+  for (int k = 0; k < BLOCK; k += LANES)
+    vf_store(values + k,
+             vf_fma(vf_from_int8(first->quants + k), vf_set(-step), vf_load(values + k)));
+  round_block(layout, values, step * (1.0f / 252), first + 1);
+}
+
 // One block is a long chain of dependent instructions, so each stage is done for several at once.
 void prepare_block_row(const struct job *job, const float *in, int row) {
   const struct layout layout = layout_of(job->call->format);
   const int inputs = job->call->in_width;
-  const size_t stride = operand_stride(job);
+  const size_t stride = operand_stride(layout, job);
   _Alignas(VECTOR_BYTES) float values[GROUP + 1];
   float steps[GROUP / BLOCK];
-  struct activations *out = (struct activations *)job->runtime->operand + row;
+  struct activations *out =
+      (struct activations *)job->runtime->operand + (size_t)row * layout.terms;
   for (int start = 0; start < inputs; start += GROUP) {
     const int blocks = divide_up(min_int(GROUP, inputs - start), BLOCK);
     for (int k = 0; k < blocks * BLOCK; k += LANES)
@@ -59,13 +69,16 @@ void prepare_block_row(const struct job *job, const float *in, int row) {
     for (int i = 0; i < blocks; i++, out += stride) {
       __builtin_prefetch(out + FETCH_AHEAD_ROWS, 1);
       round_block(layout, values + i * BLOCK, steps[i], out);
+      if (layout.terms == 2) round_remainder(layout, values + i * BLOCK, steps[i], out);
     }
   }
 }
 
 void copy_block_row(const struct job *job, int from, int to) {
+  const struct layout layout = layout_of(job->call->format);
+  const size_t stride = operand_stride(layout, job), terms = layout.terms;
   struct activations *block = (struct activations *)job->runtime->operand;
-  const size_t stride = operand_stride(job);
   for (int left = divide_up(job->call->in_width, BLOCK); left; left--, block += stride)
-    block[to] = block[from];
+    for (size_t term = 0; term < terms; term++)
+      block[to * terms + term] = block[from * terms + term];
 }

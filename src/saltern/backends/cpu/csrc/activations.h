@@ -3,7 +3,8 @@
 #pragma once
 #include "product.h"
 
-// The operand is [block][row] of these.
+// The operand is [block][row][term] of these. A second term holds what the first rounded away,
+// which gives 16 bits from the same instructions.
 struct activations {
   _Alignas(16) int8_t quants[BLOCK];
   float step;
@@ -12,4 +13,6 @@ struct activations {
 };
 
 // Odd, so that one row's blocks do not all fall in one set of the cache.
-INLINE size_t operand_stride(const struct job *job) { return (size_t)job->rows | 1; }
+INLINE size_t operand_stride(struct layout layout, const struct job *job) {
+  return (size_t)job->rows * layout.terms | 1;
+}

@@ -22,6 +22,7 @@ struct layout {
   int parts;  // the scales that a block has, per column
   bool offsets, nested;
   bool coded;  // MXFP4
+  int terms;   // the bytes of an activation; see activations.h
 };
 
 INLINE bool is_blocks(int format) { return format >= FORMAT_INT8; }
@@ -30,17 +31,18 @@ INLINE bool is_rotated(int format) { return format >= FORMAT_INT8 && format <= F
 INLINE struct layout layout_of(int format) {
   switch (format) {
     case FORMAT_INT8:
-    case FORMAT_Q8_0: return (struct layout){8, 128, 1, false, false, false};
-    case FORMAT_INT6: return (struct layout){6, 32, 1, false, false, false};
-    case FORMAT_Q5_0: return (struct layout){5, 16, 1, false, false, false};
+    case FORMAT_Q8_0: return (struct layout){8, 128, 1, false, false, false, 1};
+    case FORMAT_INT6: return (struct layout){6, 32, 1, false, false, false, 1};
+    case FORMAT_Q5_0: return (struct layout){5, 16, 1, false, false, false, 1};
     case FORMAT_INT4:
-    case FORMAT_Q4_0: return (struct layout){4, 8, 1, false, false, false};
-    case FORMAT_Q5_1: return (struct layout){5, 0, 1, true, false, false};
-    case FORMAT_Q4_1: return (struct layout){4, 0, 1, true, false, false};
-    case FORMAT_Q6_K: return (struct layout){6, 32, 2, false, true, false};
-    case FORMAT_Q5_K: return (struct layout){5, 0, 1, true, true, false};
-    case FORMAT_MXFP4: return (struct layout){5, 12, 1, false, false, true};
-    default: return (struct layout){4, 0, 1, true, true, false};
+    case FORMAT_Q4_0: return (struct layout){4, 8, 1, false, false, false, 1};
+    case FORMAT_Q5_1: return (struct layout){5, 0, 1, true, false, false, 1};
+    case FORMAT_Q4_1: return (struct layout){4, 0, 1, true, false, false, 1};
+    case FORMAT_Q6_K: return (struct layout){6, 32, 2, false, true, false, 1};
+    case FORMAT_Q5_K: return (struct layout){5, 0, 1, true, true, false, 1};
+    case FORMAT_MXFP4_A8: return (struct layout){5, 12, 1, false, false, true, 1};
+    case FORMAT_MXFP4_A16: return (struct layout){5, 12, 1, false, false, true, 2};
+    default: return (struct layout){4, 0, 1, true, true, false, 1};
   }
 }
 

@@ -26,7 +26,8 @@ struct weight_blocks {
   struct block_scales scales[BLOCK_TILE_PANELS];
 };
 
-// Adds the blocks to the sums of a few rows. `quads` is NULL to unpack them on the way.
+// Adds the blocks to the sums of a few rows, in which each term counts as one. `quads` is NULL to
+// unpack them on the way.
 INLINE void add_blocks(struct layout layout, int rows, const struct weight_blocks *blocks,
                        vi quads[][QUADS], const struct activations *a, float *sums) {
   const int count = QUADS / layout.parts;
@@ -43,7 +44,7 @@ INLINE void add_blocks(struct layout layout, int rows, const struct weight_block
       }
     EACH_CELL (rows, BLOCK_TILE_PANELS) {
       const struct block_scales *block = &blocks->scales[p];
-      float *out = sums + r * STRIP_COLUMNS + p * LANES;
+      float *out = sums + r / layout.terms * STRIP_COLUMNS + p * LANES;
       vf scale = vf_mul(block->scales[part], vf_set(a[r].step));
       vf sum = vf_fma(vf_from_vi(dot4_total(dots[r][p], layout.bits)), scale, vf_load(out));
       vf_store(out, layout.offsets ? vf_fma(block->offset, vf_set(a[r].sum), sum) : sum);
@@ -59,19 +60,19 @@ INLINE void add_blocks_to_many(struct layout layout, int rows, const struct weig
   UNROLLED_FOR (int p = 0; p < BLOCK_TILE_PANELS; p++)
     UNROLLED_FOR (int index = 0; index < QUADS; index++)
       unpacked[p][index] = decode_quad(layout, blocks->lines[p], index);
-  for (const int tile = block_tile_rows(layout.bits); rows >= tile;
-       rows -= tile, a += tile, sums += tile * STRIP_COLUMNS)
-    add_blocks(layout, tile, blocks, quads, a, sums);
-  ROLLED_FOR (; rows; rows--, a++, sums += STRIP_COLUMNS)
-    add_blocks(layout, 1, blocks, quads, a, sums);
+  const int terms = layout.terms, tile = block_tile_rows(layout.bits) / terms;
+  for (; rows >= tile; rows -= tile, a += tile * terms, sums += tile * STRIP_COLUMNS)
+    add_blocks(layout, tile * terms, blocks, quads, a, sums);
+  ROLLED_FOR (; tile > 1 && rows; rows--, a += terms, sums += STRIP_COLUMNS)
+    add_blocks(layout, terms, blocks, quads, a, sums);
 }
 
 // If `few`, then `rows` is a constant that one tile covers.
 INLINE void multiply_pass(struct layout layout, const struct job *job, const struct strip *strip,
                           int first, int rows, bool few) {
-  const struct activations *operand =
-      (const struct activations *)job->runtime->operand + strip->first_row + first;
-  const size_t blocks = divide_up(job->call->in_width, BLOCK), stride = operand_stride(job);
+  const struct activations *operand = (const struct activations *)job->runtime->operand +
+                                      (size_t)(strip->first_row + first) * layout.terms;
+  const size_t blocks = divide_up(job->call->in_width, BLOCK), stride = operand_stride(layout, job);
   const int panels = strip->panels;
   float *const first_sums = strip->sums + first * STRIP_COLUMNS;
   for (size_t index = 0; index < blocks; index++, operand += stride) {
@@ -90,7 +91,7 @@ INLINE void multiply_pass(struct layout layout, const struct job *job, const str
         tile.scales[p] = decode_scales(layout, strip->weights[panel + p], place);
       }
       if (few)
-        add_blocks(layout, rows, &tile, NULL, operand, first_sums + panel * LANES);
+        add_blocks(layout, rows * layout.terms, &tile, NULL, operand, first_sums + panel * LANES);
       else
         add_blocks_to_many(layout, rows, &tile, operand, first_sums + panel * LANES);
     }
@@ -101,7 +102,7 @@ INLINE void multiply_passes(struct layout layout, const struct job *job,
                             const struct strip *strip) {
   if (strip->rows == 1) {
     multiply_pass(layout, job, strip, 0, 1, true);
-  } else if (strip->rows == 2) {
+  } else if (strip->rows == 2 && layout.terms == 1) {
     multiply_pass(layout, job, strip, 0, 2, true);
   } else {
     for (int row = 0; row < strip->rows; row += PASS_ROWS)
@@ -123,6 +124,7 @@ void multiply_blocks(const struct job *job, const struct strip *strip) {
       CASE(FORMAT_Q6_K)
       CASE(FORMAT_Q5_K)
       CASE(FORMAT_Q4_K)
-      CASE(FORMAT_MXFP4)
+      CASE(FORMAT_MXFP4_A8)
+      CASE(FORMAT_MXFP4_A16)
   }
 }

@@ -48,7 +48,8 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   CARVE(home, 1);
   CARVE(runtime.rows, rows);
   CARVE(runtime.wanted_rows, rows);
-  const size_t choices = rows * shape->chosen, operand_rows = choices ? choices : rows;
+  const size_t choices = rows * shape->chosen,
+               operand_rows = (choices ? choices : rows) + 1;  // see operand_stride
   CARVE(runtime.operand, groups * operand_rows * GROUP * sizeof(float));
   CARVE(runtime.operand_steps, groups * operand_rows);
   CARVE(runtime.operand_terms, groups * operand_rows);

@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 8 };
+enum { ABI_VERSION = 9 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -28,7 +28,9 @@ enum format {
   FORMAT_Q6_K,
   FORMAT_Q5_K,
   FORMAT_Q4_K,
-  FORMAT_MXFP4,
+  // One layout, which meets activations of 8 bits or of 16.
+  FORMAT_MXFP4_A8,
+  FORMAT_MXFP4_A16,
 };
 
 enum op {
