@@ -1,5 +1,6 @@
 """The torch backend's `EncoderRunner`. Each input is one slice, without KV blocks."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy.typing as npt
 import torch
 
 from saltern.backends.encoding import EncoderCapacity, Input
+from saltern.backends.torch.device_memory import explaining_shortage
 from saltern.backends.torch.residence import Residence, Setup
 from saltern.backends.torch.step import Paging, Step
 from saltern.contracts.errors import EngineError
@@ -18,12 +20,16 @@ class TorchEncoderRunner:
         self._recorder, self._device, self._capacity = setup.recorder, setup.loader.device, capacity
         self._residence = Residence(setup, None, progress)
         self.fingerprint = self._residence.fingerprint
+        if setup.launching.warm_up:
+            with explaining_shortage("warming up", self._device):
+                self._warm_up()
 
     def encode(self, inputs: Sequence[Input]) -> npt.NDArray[np.float32]:
         program = self._residence.program
         if not inputs:
             return np.empty((0, self._recorder.calls[-1].out.width), np.float32)
-        return np.array(program(self._step(inputs)).cpu().numpy(), np.float32)
+        with explaining_shortage("running a step", self._device):
+            return np.array(program(self._step(inputs)).cpu().numpy(), np.float32)
 
     def release(self, *, thorough: bool) -> None:
         self._residence.release(thorough=thorough)
@@ -33,6 +39,15 @@ class TorchEncoderRunner:
 
     def close(self) -> None:
         self._residence.close()
+
+    def _warm_up(self) -> None:
+        """Compile the kernels for each size of step now, while no watchdog is waiting."""
+        capacity, learned = self._capacity, self._recorder.positions
+        longest = learned.table.shape[0] - learned.first if learned else capacity.max_rows
+        most = min(capacity.max_rows, longest * capacity.max_inputs)
+        for rows in sorted({min(16 << power, most) for power in range(most.bit_length())}):
+            sizes = [min(longest, rows - start) for start in range(0, rows, longest)]
+            self._residence.program(self._step([Input(array("i", [0]) * size) for size in sizes]))
 
     def _step(self, inputs: Sequence[Input]) -> Step:
         counts = [len(each.tokens) for each in inputs]
