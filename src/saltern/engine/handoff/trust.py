@@ -16,7 +16,7 @@ from saltern.engine.hashing import root_hash
 _ROUNDS = 100_000  # callers see signatures, and could try guesses of a weak key against them
 _SAME_KEY = "Both engines need the same --fleet-key."
 _MISMATCHES = (
-    "of other weights, or another block size, CPU tier or version of saltern",
+    "of other weights, or another backend, block size, CPU tier or version of saltern",
     "of another tenant or cache_salt",
     "for another prompt",
 )

@@ -208,8 +208,8 @@ class Pool:
             return ""
         return (
             f"Its fingerprint is {known.info.fingerprint!a}, not {self.served.info.fingerprint!a}. "
-            "Engines need the same weights and quantization, and on CPUs of different tiers "
-            "--arithmetic portable."
+            "Engines need the same weights, backend and quantization, and on CPUs of different "
+            "tiers --arithmetic portable."
         )
 
     def _note_state(self, node: Node) -> None:
