@@ -12,7 +12,6 @@ from saltern.formats.checkpoint import open_checkpoint
 from saltern.launch.workloads import WORKLOADS
 from saltern.models.registry import build_model
 
-_SINGLE, _BATCH = WORKLOADS["single"], WORKLOADS["batch"]
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**26}  # more than the caches hold
 _BANDWIDTH_TARGET = 0.8
 
@@ -29,7 +28,7 @@ def measure_speed(subject: Subject, vllm: str | None, rounds: int) -> Iterator[F
         target = f" (target: {_BANDWIDTH_TARGET:.0%})" if name == OURS else ""
         result = f"{1 / token_s:.0f} tokens/s, {share:.0%} of the bandwidth{target}"
         yield Finding(f"{name}, one stream", result)
-        tokens = _BATCH.requests * _BATCH.new_tokens
+        tokens = WORKLOADS["batch"].requests * WORKLOADS["batch"].new_tokens
         yield Finding(f"{name}, batch", f"{tokens / batch_s[name]:.0f} tokens/s")
     target = " (target: 1x)" if vllm else ""
     yield Finding(f"batch throughput over {peer}", f"{batch_s[peer] / batch_s[OURS]:.2f}x{target}")
@@ -37,10 +36,11 @@ def measure_speed(subject: Subject, vllm: str | None, rounds: int) -> Iterator[F
 
 def _time(timer: Timer, rounds: int) -> tuple[float, float]:
     """The best seconds for a token of one stream, its short prompt included, and for the batch."""
-    for workload in (_SINGLE, _BATCH):  # the same shapes, so that nothing is left to compile
+    single, batch = WORKLOADS["single"], WORKLOADS["batch"]
+    for workload in (single, batch):  # the same shapes, so that nothing is left to compile
         timer(replace(workload, new_tokens=4))
-    single_s, batch_s = (min(timer(each) for _ in range(rounds)) for each in (_SINGLE, _BATCH))
-    return single_s / _SINGLE.new_tokens, batch_s
+    single_s, batch_s = (min(timer(each) for _ in range(rounds)) for each in (single, batch))
+    return single_s / single.new_tokens, batch_s
 
 
 def _ours(subject: Subject) -> AbstractContextManager[Timer]:

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_speed
 from saltern.backends.torch.packed import is_exact
 from saltern.backends.torch.plain import PlainKernels
 from saltern.contracts.errors import InvalidOption
+from saltern.launch.workloads import WARM_UP
 
 
 def run(model, capsys, *parts):
@@ -15,7 +16,9 @@ def run(model, capsys, *parts):
     return status, capsys.readouterr().out
 
 
-def test_it_checks_and_times(tiny_model, capsys):
+def test_it_checks_and_times(tiny_model, capsys, monkeypatch):
+    monkeypatch.setattr(gpu_speed, "WORKLOADS", {"single": WARM_UP, "batch": WARM_UP})
+
     status, report = run(tiny_model, capsys, "answers", "exactness", "speed")
 
     assert "(no GPU)" in report and "stopped" not in report

@@ -10,43 +10,53 @@ from functools import partial
 import pytest
 import torch
 import triton
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+
+_FROM_THE_HOST = (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor)
 
 
 class Uncapturable(AssertionError):
     pass
 
 
-def _refuse(what, *args, **options):
+def _without_values(each):
+    if type(each) in (list, tuple):
+        return type(each)(map(_without_values, each))
+    return each.to("meta") if isinstance(each, torch.Tensor) else each
+
+
+def _tensors(result):
+    results = result if isinstance(result, list | tuple) else [result]
+    return [each for each in results if isinstance(each, torch.Tensor)]
+
+
+def _repeat(function, args, kwargs, kept):
+    for old, new in zip(_tensors(kept), _tensors(function(*args, **kwargs)), strict=True):
+        if old.data_ptr() != new.data_ptr():  # neither a view nor changed in place
+            old.copy_(new)
+
+
+def _refuse(what, *args):
     raise Uncapturable(f"{what} cannot be captured")
 
 
-class _Tape(TorchDispatchMode):
+class _Tape(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.actions = []
 
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        # Under inference mode an operation arrives whole, and its parts may read values.
-        with self:
-            if (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
-        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        if needs_values & set(operation.tags) or operation is torch.ops.aten.lift_fresh.default:
-            _refuse(operation)
-        result = operation(*args, **kwargs)
-        if not operation.is_view:
-            self.actions.append(partial(_repeat, operation, args, kwargs, result))
+        if function in _FROM_THE_HOST:
+            _refuse(function)
+        try:
+            function(*_without_values(args), **{k: _without_values(v) for k, v in kwargs.items()})
+        except (RuntimeError, TypeError):  # it needs the values
+            _refuse(function)
+        result = function(*args, **kwargs)
+        if result is None or _tensors(result):
+            self.actions.append(partial(_repeat, function, args, kwargs, result))
         return result
-
-
-def _repeat(operation, args, kwargs, kept):
-    fresh = operation(*args, **kwargs)
-    for old, new in zip(tree_leaves(kept), tree_leaves(fresh), strict=True):
-        if old is not new:
-            old.copy_(new)
 
 
 class TapeCapture:
@@ -60,8 +70,6 @@ class TapeCapture:
 
         with pytest.MonkeyPatch.context() as patch, tape:
             patch.setattr(triton.JITFunction, "run", record)
-            for name in ("tolist", "numpy", "cpu"):
-                patch.setattr(torch.Tensor, name, partial(_refuse, name))
             patch.setattr(torch, "from_numpy", partial(_refuse, "from_numpy"))
             work()
         return partial(self._replay, tape.actions)

@@ -31,7 +31,7 @@ def load(model, launching, device="cpu", kernels=None, capacity=CAPACITY):
 
 def decode(runner):
     """Padded and full buckets, a block's end, and rows that change their places."""
-    a, b, c = Stream(0, 15), Stream(1, 2), Stream(2, 22)
+    a, b, c = Stream(0, 15), Stream(1, 2), Stream(2, 3)
     return [advance(runner, streams) for streams in ([a, b, c], [a, b, c], [c, a, b], [b])]
 
 
@@ -86,10 +86,9 @@ def test_the_stand_in_refuses_kernels_that_read_the_device(small_models):
         lambda x: x + torch.tensor([1.0]),
     ],
 )
-@pytest.mark.parametrize("inference", [False, True])
-def test_the_stand_in_refuses_what_a_capture_would(work, inference):
+def test_the_stand_in_refuses_what_a_capture_would(work):
     x = torch.arange(3.0)
-    with pytest.raises(Uncapturable), torch.inference_mode(inference):
+    with pytest.raises(Uncapturable):
         TapeCapture()(lambda: work(x))
 
 

@@ -14,6 +14,7 @@ _RESERVE_SHARE = 0.05
 
 _Phase = Literal["loading the weights", "allocating the KV cache", "warming up", "running a step"]
 _SHRINK = "Lower --kv-cache-size, --max-num-batched-tokens or --max-num-seqs"
+_UPDATES = " An update of the weights needs room for two engines, unless the engine is asleep."
 _REMEDIES: dict[_Phase, str] = {
     "loading the weights": "Use a smaller model or --device cpu",
     "allocating the KV cache": "Lower --kv-cache-size",
@@ -47,4 +48,5 @@ def explaining_shortage(phase: _Phase, device: torch.device) -> Iterator[None]:
         raise kind(
             f"The GPU ran out of memory while {phase} (this engine holds {held} of it). "
             f"{_REMEDIES[phase]}, or stop other programs that use the GPU: nvidia-smi lists them."
+            + (_UPDATES if phase in ("loading the weights", "allocating the KV cache") else "")
         ) from error
