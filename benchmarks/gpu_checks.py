@@ -70,7 +70,8 @@ def _mean_kl(truth: Iterable[Logits], other: Iterable[Logits]) -> float:
 def check_exactness(subject: Subject) -> Iterator[Finding]:
     """Every setting must give the tokens and logprob bits of each request alone, run plainly."""
     prompts, params = _requests()
-    options = subject.options | {"max_model_len": CONTEXT, "speculative": "none"}
+    options = subject.options
+    options.update(max_model_len=CONTEXT, speculative="none")
     with (
         patch.dict(os.environ, SALTERN_CUDA_EAGER="1"),
         LLM(subject.folder, **options, enable_prefix_caching=False) as llm,

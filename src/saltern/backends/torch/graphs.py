@@ -25,7 +25,8 @@ class CudaCapture:
         # Other threads may be using the GPU, as the old weights do during an update.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             work()
-        return graph.replay
+        replay: Replay = graph.replay
+        return replay
 
 
 def bucket_sizes(most: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import torch
 
@@ -31,4 +32,4 @@ class Fetch:
     def wait(self) -> npt.NDArray[Any]:
         if self._done is not None:
             self._done.synchronize()
-        return self._host.numpy()
+        return np.asarray(self._host.numpy())
