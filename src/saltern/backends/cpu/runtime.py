@@ -29,9 +29,7 @@ class KvBlocks:
     def block(self, number: int) -> npt.NDArray[np.uint8]:
         assert number >= 0
         first = len(self._ordinary)
-        block: npt.NDArray[np.uint8]
-        block = self._ordinary[number] if number < first else self._window[number - first]
-        return block
+        return self._ordinary[number, :] if number < first else self._window[number - first, :]
 
 
 class Runtime:
