@@ -34,7 +34,7 @@ BACKENDS = {"native": CpuBackend, "torch": TorchBackend}
 
 
 def saltern_logprobs(
-    folder: Path, tokens: Sequence[int], backend: str = "native", **options: str
+    folder: Path, tokens: Sequence[int], backend: str = "native", **options: str | int
 ) -> np.ndarray:
     """The whole distribution after each token, in a context of just that length."""
     loader = BACKENDS[backend](build_model(open_checkpoint(folder), len(tokens)), **options)

@@ -1,4 +1,4 @@
-"""Every family and variant predicts what transformers predicts. `-s` prints the figures."""
+"""Llama, Mistral and Qwen predict what transformers predicts. `-s` prints the figures."""
 
 import random
 
@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.models.families import YARN
 from tests.models.reference import (
+    BACKENDS,
     LLAMA3,
     MAX_MEAN_KL,
     edit_config,
@@ -42,6 +44,11 @@ VARIANTS = {
         {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
         {"rope_parameters": LINEAR},
     ),
+    "llama yarn": (
+        "llama",
+        {"rope_parameters": YARN},
+        {"rope_parameters": YARN | {"attention_factor": 1.0}},
+    ),
     "llama3 rope": (
         "llama",
         {"head_dim": 128, "rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
@@ -68,17 +75,19 @@ VARIANTS = {
 }
 
 
-def assert_matches_transformers(folder):
+def assert_matches_transformers(folder, backends=("native",)):
     expected = reference_logprobs(folder, TOKENS)
-    divergence = mean_kl(expected, saltern_logprobs(folder, TOKENS))
-    print(f"mean KL {divergence:.1e}")
-    assert divergence < MAX_MEAN_KL
+    for backend in backends:
+        divergence = mean_kl(expected, saltern_logprobs(folder, TOKENS, backend, threads=1))
+        print(f"on {backend}: mean KL {divergence:.1e}")
+        assert divergence < MAX_MEAN_KL
     return expected
 
 
 @pytest.mark.parametrize(("family", "settings", "mistake"), VARIANTS.values(), ids=VARIANTS)
 def test_variant_matches_transformers(tmp_path, family, settings, mistake):
-    expected = assert_matches_transformers(make_tiny(tmp_path, family, **ODD_SIZES | settings))
+    make_tiny(tmp_path, family, **ODD_SIZES | settings)
+    expected = assert_matches_transformers(tmp_path, BACKENDS)
     if mistake:
         edit_config(tmp_path, **mistake)
         assert mean_kl(expected, saltern_logprobs(tmp_path, TOKENS)) > 3 * MAX_MEAN_KL

@@ -96,7 +96,7 @@ def assert_matches_transformers(folder, backends=BACKENDS):
     expected = reference_logprobs(folder, TOKENS)
     assert -(np.exp(expected) * expected).sum(-1).mean() > 1  # a sure model would hide mistakes
     for backend in backends:
-        found = saltern_logprobs(folder, TOKENS, backend)
+        found = saltern_logprobs(folder, TOKENS, backend, threads=1)
         print(f"{folder.name} on {backend}: mean KL {mean_kl(expected, found):.1e}")
         assert mean_kl(expected, found) < MAX_MEAN_KL
         assert mean_kl(expected[WINDOW:], found[WINDOW:]) < MAX_MEAN_KL
