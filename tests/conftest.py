@@ -9,6 +9,20 @@ from saltern.formats.hub import find_model
 from tests.tiny import SMOL, make_tiny
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--all-backends", action="store_true", help="run every case of the tests marked parity"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in (
+        "parity(*families): with --all-backends, also on torch, and on these families on both",
+        "always(*families): without --all-backends, its first case on torch for each of these",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def packed_weight_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """Keep packed weights out of the user's own cache."""

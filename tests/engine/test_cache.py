@@ -6,6 +6,9 @@ from saltern.contracts.tenancy import Namespace
 from saltern.engine.blocks import BlockPool
 from saltern.engine.index import Entry
 from tests.engine.rig import make_prompt, make_request
+from tests.engine.targets import FAMILIES
+
+pytestmark = pytest.mark.parity
 
 STEM = make_prompt(96, seed=1000)
 
@@ -18,6 +21,8 @@ def cached(rig, request):
     return rig.run(request)[0].prompt.cached_tokens
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("budget", [7, 40, 256])
 def test_requests_that_arrive_together_compute_their_prefix_once(make_rig, alone, budget):
     rig, requests = make_rig(max_num_batched_tokens=budget), [branch(seed) for seed in range(4)]
@@ -79,6 +84,8 @@ def test_a_full_hit_computes_its_last_token_and_keeps_one_copy(make_rig):
     assert rig.engine.load().cached_kv_blocks == 6
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_a_cached_prompt_is_still_scored_whole(make_rig, alone):
     rig, request = make_rig(), branch(0, prompt_logprobs=2)
     rig.run(branch(0))

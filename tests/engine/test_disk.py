@@ -13,6 +13,9 @@ from saltern.contracts.cache_commands import Evict, GetUsage, Reset, Truncate
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.tenancy import Namespace, Tenant
 from tests.engine.rig import make_prompt, make_request
+from tests.engine.targets import FAMILIES
+
+pytestmark = pytest.mark.parity
 
 A, B, C = (make_request(make_prompt(70, seed), max_tokens=2) for seed in range(3))  # 4 blocks each
 SECRET = replace(A, cache_salt="hush-" * 200, tenant=Tenant("acme-corp"))
@@ -93,6 +96,8 @@ def gate(rig, method):
     return reached, opened
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_blocks_outlive_memory_and_the_engine_with_the_same_bits(start, alone, warnings):
     rig = start(blocks=6)
     assert cached(rig, A, B, A) == [0, 0, 64]
@@ -104,7 +109,8 @@ def test_blocks_outlive_memory_and_the_engine_with_the_same_bits(start, alone, w
 
     assert [answer.prompt.cached_tokens for answer in answers] == [64, 64, 0, 64]
     assert [a.exact() for a in answers] == [alone(r).exact() for r in requests]
-    assert len(loads) == 8 and not warnings()
+    window_blocks = 2 * 3 if rig.runner.capacity.window else 0  # of 40 tokens before the 64th
+    assert len(loads) == 8 + window_blocks and not warnings()
 
 
 def test_the_folder_is_private_and_names_nobody(start, folder, monkeypatch, tmp_path):

@@ -7,6 +7,9 @@ import pytest
 from tests.engine.clock import compute_bound, int4, sixteen_bit
 from tests.engine.rig import EOS, make_prompt, make_request
 from tests.engine.script import NEW_TEXT, plain_request, scripted_rig
+from tests.engine.targets import FAMILIES
+
+pytestmark = pytest.mark.parity
 
 LOOP = ((500, 100.0),)
 
@@ -134,6 +137,8 @@ def test_a_choice_may_end_in_the_middle_of_a_draft(make_rig, alone, vocabulary, 
     assert rig.runner.rows == 8 + len(rig.runner.steps) - 1 + counters.drafted
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_only_accepted_tokens_are_cached(make_rig, alone):
     rig = make_rig(speculative="ngram")
     bias = (*LOOP, (600, 200.0))

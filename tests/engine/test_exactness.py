@@ -8,7 +8,10 @@ import pytest
 from saltern.backends.cpu.library import available_tiers
 from tests.engine.clock import cheap_rows, int4, sixteen_bit
 from tests.engine.rig import make_request
+from tests.engine.targets import FAMILIES
 from tests.engine.variety import TENANTS, random_request, random_rig, repetitive_request
+
+pytestmark = pytest.mark.parity
 
 
 def run_in_a_crowd(make_rig, alone, pick, requests, **options):
@@ -25,6 +28,8 @@ def run_in_a_crowd(make_rig, alone, pick, requests, **options):
     return [rig.answers[group].counters(i) for group in kept for i in range(group.request.n)]
 
 
+@pytest.mark.always("llama")
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("seed", range(24))
 def test_nothing_around_a_request_changes_its_bits(make_rig, alone, seed):
     pick = random.Random(seed)
@@ -46,6 +51,7 @@ def test_tenants_change_no_bit(make_rig, alone, seed):
     run_in_a_crowd(make_rig, alone, pick, requests, budgets=[7, 33, 256], speculative="ngram")
 
 
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("seed", range(12))
 def test_drafts_change_no_bit(make_rig, alone, seed):
     pick = random.Random(seed)
@@ -92,6 +98,8 @@ def test_prompt_scores_survive_preemption_in_the_middle_of_the_prompt(make_rig, 
     assert answer.exact() == alone(scored).exact()
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_a_choice_does_not_depend_on_n(alone):
     request = make_request(21, n=6, seed=7)
 

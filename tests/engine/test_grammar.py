@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 
 from saltern import Grammar, InvalidRequest, StructuredOutputs, Tenant
-from saltern.backends.cpu.backend import CpuBackend
 from saltern.engine.grammar.matching import Matchers, build_trie
 from saltern.engine.grammar.wire import Ask, Words
 from tests.engine.rig import EOS, Rig, make_request
+from tests.engine.targets import FAMILIES, compare_as_promised, make_backend
 from tests.http.serving import wait_until
+
+pytestmark = pytest.mark.parity
 
 REPEATS = r"((alpha|beta) gamma delta, ){4,6}end"
 NEVER_COMPILES = "start: " + " | ".join(rf"/\pL{{{i}}}\w/" for i in range(1, 30_000))
@@ -57,10 +59,12 @@ class GrammarRig(Rig):
 
 
 @pytest.fixture(scope="module")
-def rig(model, vocabulary):
-    rig = GrammarRig(CpuBackend(model, threads=1), vocabulary, blocks=256)
-    yield rig
-    rig.engine.close()
+def rig(target, model_of, vocabulary):
+    with pytest.MonkeyPatch.context() as patch:
+        backend = compare_as_promised(make_backend(target.backend, model_of(target)), patch)
+        rig = GrammarRig(backend, vocabulary, blocks=256)
+        yield rig
+        rig.engine.close()
 
 
 def test_choices_drafts_preemption_and_neighbours_change_no_bit(rig, make_rig):
@@ -80,6 +84,8 @@ def test_choices_drafts_preemption_and_neighbours_change_no_bit(rig, make_rig):
     assert drafted.counters().accepted > 0
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_an_answer_resumes_from_any_point(rig):
     request = formed(n=2, max_tokens=40, regex=r"(é|🦩|ab){3}\.", sampling={"stop": ("abx",)})
     (whole,) = rig.run(request)

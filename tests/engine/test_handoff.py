@@ -28,8 +28,11 @@ from saltern.engine.handoff.trust import Trust
 from saltern.engine.handoff.wire import Channel, dial
 from saltern.engine.local import LocalEngine
 from tests.engine.rig import make_prompt, make_request
+from tests.engine.targets import FAMILIES
 from tests.launch.commands import wait_for
 from tests.transport.hosting import collect, until
+
+pytestmark = pytest.mark.parity
 
 KEY = "our-fleet"
 
@@ -108,6 +111,8 @@ def begin_stalled(prefill, decode, request):
     return stall, group
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("caching", [True, False])
 def test_only_the_last_token_is_computed_again_and_the_bits_are_the_same(
     make_prefill, make_decode, alone, caching
@@ -147,6 +152,8 @@ def test_neither_engine_reads_its_cache_for_a_bypass(make_prefill, decode, alone
         assert (prefill.runner.rows - rows, counts(decode).pulled_blocks - pulled) == (70, 5)
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 def test_scored_prompts_grammars_and_resumed_answers_keep_their_bits(prefill, decode, alone):
     plain = make_request(40, n=2, seed=3)
     guided = make_request(41, ignore_eos=False, grammar=Grammar("start: /[a-f]{9}/"))

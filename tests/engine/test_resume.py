@@ -10,7 +10,10 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Delivered, Resume
 from saltern.engine.thread import EngineThread
 from tests.engine.rig import EOS, Answer, make_request
+from tests.engine.targets import FAMILIES
 from tests.engine.variety import random_request, random_rig, repetitive_request
+
+pytestmark = pytest.mark.parity
 
 
 def stopping_request(pick, vocabulary):
@@ -23,6 +26,8 @@ def stopping_request(pick, vocabulary):
     return replace(request, sampling=sampling)
 
 
+@pytest.mark.always("gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("seed", range(16))
 def test_a_run_that_is_cut_at_random_gives_the_same_bits(make_rig, alone, vocabulary, seed):
     pick = random.Random(seed)

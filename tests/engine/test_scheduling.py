@@ -3,6 +3,9 @@
 import pytest
 
 from tests.engine.rig import make_prompt, make_request
+from tests.engine.targets import FAMILIES
+
+pytestmark = pytest.mark.parity
 
 
 def test_running_streams_get_a_token_in_every_step_of_a_long_prompt(make_rig):
@@ -51,6 +54,8 @@ def test_a_short_prompt_waits_for_the_part_of_a_long_one_that_it_shares(make_rig
     assert second.last_step == 3 < first.last_step
 
 
+@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("length", [32, 37])
 def test_choices_share_one_prefill_even_in_waves(make_rig, alone, caching, length):

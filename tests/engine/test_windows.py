@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 
-from saltern.backends.cpu.backend import CpuBackend
 from saltern.contracts.cache_commands import Evict, Reset, Truncate
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
@@ -22,6 +21,7 @@ from tests.engine import test_handoff as handoff
 from tests.engine import test_resume as resume
 from tests.engine.proofreader import Proofreader
 from tests.engine.rig import Rig, make_prompt, make_request
+from tests.engine.targets import USUAL, compare_as_promised, make_backend
 from tests.engine.test_exactness import run_in_a_crowd
 from tests.engine.test_mirror import Mirror, call, check
 from tests.engine.variety import TENANTS, random_request, repetitive_request
@@ -47,13 +47,16 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def make_rig(kind, vocabulary, request):
+def make_rig(kind, target, vocabulary, request, monkeypatch):
     rigs = []
 
     def make(threads=1, *, real=False, window=33, **options):
         backend = Proofreader(window, hybrid=kind == "hybrid")
         if real:
-            backend = CpuBackend(request.getfixturevalue("models")[kind], threads=threads)
+            model = request.getfixturevalue("models")[kind]
+            backend = compare_as_promised(make_backend(target.backend, model, threads), monkeypatch)
+        elif target != USUAL:
+            pytest.skip("the proofreader takes the place of every backend")
         rigs.append(Rig(backend, vocabulary, **{"max_num_batched_tokens": 32} | options))
         assert rigs[-1].runner.capacity.window_blocks
         return rigs[-1]
@@ -66,7 +69,7 @@ def make_rig(kind, vocabulary, request):
 
 def seeds(scripted, real):
     cases = [(seed, False) for seed in range(scripted)] + [(seed, True) for seed in range(real)]
-    return pytest.mark.parametrize(("seed", "real"), cases)
+    return lambda test: pytest.mark.parity(pytest.mark.parametrize(("seed", "real"), cases)(test))
 
 
 def at_random(make_rig, pick, real):
@@ -156,6 +159,7 @@ def test_events_bound_the_hits_from_memory_and_disk(make_rig, tmp_path, seed, re
     assert hits
 
 
+@pytest.mark.parity
 def test_a_long_context_fits_a_cache_that_could_not_hold_every_key(make_rig, kind):
     blocks = {"sliding": 5, "hybrid": 19}[kind]  # of both layers, where 512 tokens took 32
     rig = make_rig(real=True, blocks=blocks, max_model_len=512)

@@ -1,0 +1,50 @@
+"""`saltern serve --backend torch`, through a kill and a sleep, as the openai client sees it."""
+
+import os
+import signal
+
+import httpx
+import openai
+import pytest
+
+from tests.engine.targets import TOLERANCE
+from tests.http.managing import ok
+from tests.launch.commands import serving, wait_for
+
+FLAGS = ("--backend", "torch", "--device", "cpu", "--threads", 1, "--max-num-seqs", 1)
+ASK = {"prompt": "One", "n": 2, "max_tokens": 60, "seed": 1, "logprobs": 0, "stream": True}
+
+
+def answer(chunks):
+    choices = sorted((c for chunk in chunks for c in chunk.choices), key=lambda c: c.index)
+    scored = [choice.logprobs for choice in choices if choice.logprobs]
+    return "".join(c.text for c in choices), [p for each in scored for p in each.token_logprobs]
+
+
+def test_an_answer_is_the_same_across_a_kill_and_after_a_sleep(tiny_model):
+    with (
+        serving(tiny_model, *FLAGS) as server,
+        httpx.Client(base_url=server.url, timeout=90, trust_env=False) as http,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", http_client=http) as client,
+    ):
+        facts = http.get("/server_info").json()
+        assert (facts["backend"], facts["device"]) == ("torch", "cpu")
+        model = client.models.list().data[0].id
+
+        def ask():
+            return client.completions.create(model=model, extra_body={"ignore_eos": True}, **ASK)
+
+        text, logprobs = answer(ask())
+        assert len(logprobs) == 120
+        expected = text, logprobs if facts["exact"] else pytest.approx(logprobs, abs=TOLERANCE)
+
+        chunks = ask()
+        first = next(chunks)
+        os.kill(facts["engine_pid"], signal.SIGKILL)
+        assert answer([first, *chunks]) == expected
+        wait_for(lambda: http.get("/server_info").json()["engine_restarts"] == 1)
+
+        ok(http.post("/sleep?level=2"))
+        assert http.get("/health").json()["status"] == "sleeping"
+        ok(http.post("/wakeup"))
+        assert answer(ask()) == expected
