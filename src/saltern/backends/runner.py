@@ -6,11 +6,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
+from saltern.contracts.media import MediaShape
 from saltern.contracts.progress import Progress
 from saltern.contracts.request import Sampling, TokenScore
 
@@ -39,6 +40,13 @@ class Capacity:
     window: int | None = None  # as in the footprint
 
 
+class Embedded(NamedTuple):
+    """Rows of a media encoder, which stand for the tokens from `position` on."""
+
+    position: int
+    rows: npt.NDArray[np.float32]
+
+
 @dataclass(slots=True)
 class Slice:
     """Compute `tokens[start:stop]` of one sequence, whose earlier tokens are in `blocks`.
@@ -54,6 +62,8 @@ class Slice:
     wanted: int  # the last this many rows get logits
     # As `blocks`, for a model with windows. An entry that no row of the slice sees may be NO_BLOCK.
     window_blocks: array[int] | None = None
+    embedded: Sequence[Embedded] = ()  # in order, and within `start:stop`
+    adapter: int = 0  # the slot that a runner gave a LoRA adapter; 0 is none
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,11 +101,34 @@ class Score:
     top: int
 
 
+class MediaEncoder(Protocol):
+    """Turns one tile at a time into rows, in stages, so that steps can run in between.
+
+    The rows depend on the tile alone. It is called on its runner's thread.
+    """
+
+    @property
+    def shape(self) -> MediaShape: ...
+
+    @property
+    def stages(self) -> int:
+        """How many calls of `advance` a tile takes. They cost about the same."""
+
+    def begin(self, tile: bytes) -> None:
+        """Start on a tile, and forget any that was under way."""
+
+    def advance(self) -> npt.NDArray[np.float32] | None:
+        """Run one stage. The last returns a new array, with `shape.tile_tokens` rows."""
+
+
 class Runner(Protocol):
     """A loaded model and its KV cache. One thread at a time may call it, except as noted."""
 
     @property
     def fingerprint(self) -> str: ...
+
+    @property
+    def media_encoder(self) -> MediaEncoder | None: ...
 
     def forward(self, slices: Sequence[Slice]) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from saltern.contracts.encoding import EncodeLimits
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.handoff import Role
+from saltern.contracts.media import MediaShape
 from saltern.contracts.request import Delta, Request
 
 ModelKind = Literal["generator", "embedder", "cross_encoder"]
@@ -55,6 +56,7 @@ class EngineInfo:
     kv_events_replay_endpoint: str | None = None
     kind: ModelKind = "generator"
     output_size: int | None = None  # of an encoder: its embedding's length, or its labels
+    media: MediaShape | None = None  # None for a model that takes only text
     role: Role = "aggregated"
     kv_transfer_endpoint: str | None = None  # of a prefill engine, as bound
     kv_transfer_advertise: str | None = None  # as its sessions name it; both are tcp://HOST:PORT

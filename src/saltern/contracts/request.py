@@ -5,7 +5,9 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.handoff import KvSession
+from saltern.contracts.media import Media
 from saltern.contracts.tenancy import Namespace, Tenant
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -83,6 +85,8 @@ class Request:
     prompt: tuple[int, ...] = field(repr=False)
     sampling: Sampling
     n: int = 1
+    media: tuple[Media, ...] = ()
+    adapter: Adapter | None = None
     cache_salt: str | None = field(default=None, repr=False)  # a secret: keep it out of logs
     bypass_prefix_cache: bool = False  # compute the whole prompt; its blocks are still stored
     tenant: Tenant | None = None

@@ -17,6 +17,8 @@ from saltern.contracts.request import TokenScore
 
 
 class CpuRunner:
+    media_encoder = None
+
     def __init__(
         self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
     ) -> None:

@@ -20,6 +20,8 @@ from saltern.contracts.request import TokenScore
 class TorchRunner:
     """On a GPU, `forward` only queues a step that has logits: `sample` or `score` waits for it."""
 
+    media_encoder = None
+
     def __init__(self, setup: Setup, capacity: Capacity, progress: Progress) -> None:
         recorder, device = setup.recorder, setup.loader.device
         self._capacity, self._device, self._launching = capacity, device, setup.launching
