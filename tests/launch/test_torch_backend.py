@@ -11,6 +11,8 @@ from tests.engine.targets import TOLERANCE
 from tests.http.managing import ok
 from tests.launch.commands import serving, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on completions
+
 FLAGS = ("--backend", "torch", "--device", "cpu", "--threads", 1, "--max-num-seqs", 1)
 ASK = {"prompt": "One", "n": 2, "max_tokens": 60, "seed": 1, "logprobs": 0, "stream": True}
 
