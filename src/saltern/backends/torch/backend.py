@@ -13,7 +13,7 @@ from saltern.backends.runner import Capacity, Footprint
 from saltern.backends.torch import packed
 from saltern.backends.torch.encoder_runner import TorchEncoderRunner
 from saltern.backends.torch.kernels import Kernels
-from saltern.backends.torch.plain_attention import GROUP_ITEMS
+from saltern.backends.torch.plain_attention import BAG_KEYS, GROUP_ITEMS
 from saltern.backends.torch.pool import bytes_per_token
 from saltern.backends.torch.program import peak_bytes
 from saltern.backends.torch.recorder import Recorder
@@ -107,7 +107,8 @@ class TorchBackend(_Recorded):
         if self.footprint.device != "cpu":
             return 0
         layer, length = self._recorder.layers[0], capacity.max_model_len
-        keys = min(capacity.max_slices, capacity.max_rows) * length * layer.kv_heads
+        indexed = length * layer.kv_heads + 2 * min(length, BAG_KEYS) * layer.heads
+        keys = min(capacity.max_slices, capacity.max_rows) * indexed
         items = min(4 * GROUP_ITEMS, capacity.max_rows * layer.heads * length)
         return 8 * keys + 4 * _TEMPORARIES * max(items, length * layer.kv_heads * layer.head_dim)
 

@@ -23,7 +23,7 @@ class _Packed(Linear):
 
 
 class PackedKernels(PlainKernels):
-    """Weights and the KV cache are float16, and all arithmetic is float32."""
+    """Weights, the KV cache and attention's weights are float16. Sums are float32."""
 
     def __init__(self) -> None:
         super().__init__(kv_dtype=torch.float16)

@@ -10,7 +10,7 @@ from saltern.backends.torch.plain_cache import CacheWriter
 from saltern.backends.torch.step import Step
 from saltern.formats.mxfp4 import CODE_VALUES
 
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 _CODES = torch.tensor(CODE_VALUES, dtype=torch.float32)
 _CODE_PAIRS = torch.stack((_CODES.repeat(16), _CODES.repeat_interleave(16)), dim=1)  # by byte

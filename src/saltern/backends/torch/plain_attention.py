@@ -17,9 +17,13 @@ from saltern.backends.torch.plain_cache import PerStep, as_heads, head_numbers
 from saltern.backends.torch.step import Step
 
 _SPAN = 128  # MKL cuts a longer sum at places that depend on its length
-_KEY_MULTIPLE = 32  # whole vectors, in the softmax
+_KEY_MULTIPLE = 16  # whole vectors, in the softmax
 ROW_MULTIPLE = 4  # MKL has other kernels, which sum differently, for fewer rows
 _PIECE_ROWS = 64  # fewer waste less on masked keys, and more gather the keys less often
+_SPARE_KEYS = 512  # of padding, which cost about as much as one more group
+_BAG_ROWS = 2
+BAG_KEYS = 4096
+"""A piece with no more rows and keys reads its values where they lie, through a larger index."""
 GROUP_ITEMS = 1 << 21
 """The most floats in a group's scores or keys, unless one row needs more."""
 
@@ -32,16 +36,18 @@ class _Piece:
     row: int
     position: int  # of that row
     first_key: int
+    keys: int
 
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    """Pieces with equal numbers of rows and of keys."""
+    """Pieces with equal numbers of rows, padded to one number of keys."""
 
     rows: torch.Tensor  # [pieces * rows]
     heads: torch.Tensor  # [pieces, kv_heads, keys]: where they are in the cache
     positions: torch.Tensor  # [pieces, 1, rows, 1, 1], counted from each piece's first key
     window: int | None
+    bags: tuple[torch.Tensor, torch.Tensor] | None  # each query's heads, and where spans start
 
     def mask(self) -> torch.Tensor:
         behind = self.positions - torch.arange(self.heads.shape[2], device=self.heads.device)
@@ -70,7 +76,7 @@ def _masked_groups(layer: Layer, step: Step) -> list[tuple[_Group, torch.Tensor 
 def _groups(
     starts: list[int], lengths: list[int], tables: torch.Tensor, layer: Layer
 ) -> Iterator[_Group]:
-    by_shape: defaultdict[tuple[int, int], list[_Piece]] = defaultdict(list)
+    by_rows: defaultdict[int, list[_Piece]] = defaultdict(list)
     for number, (start, stop) in enumerate(itertools.pairwise(starts)):
         seen = min(lengths[number], layer.window or lengths[number]) or 1
         most = max(1, min(_PIECE_ROWS, 4 * GROUP_ITEMS // (layer.heads * seen)))
@@ -78,12 +84,18 @@ def _groups(
             rows, position = min(most, stop - row), lengths[number] - (stop - row)
             first = max(0, position + 1 - layer.window) // _SPAN * _SPAN if layer.window else 0
             keys = _padded(position + rows - first, _KEY_MULTIPLE)
-            by_shape[rows, keys].append(_Piece(number, row, position, first))
+            by_rows[rows].append(_Piece(number, row, position, first, keys))
     _, kv_heads, _, head_dim = layer.keys.shape
-    for (rows, keys), pieces in by_shape.items():
-        most = max(1, GROUP_ITEMS // (keys * max(rows * layer.heads, kv_heads * head_dim)))
-        for start in range(0, len(pieces), most):
-            yield _group(pieces[start : start + most], rows, keys, tables, layer)
+    for rows, pieces in by_rows.items():
+        pieces.sort(key=lambda piece: -piece.keys)
+        start = 0
+        while start < len(pieces):
+            keys = pieces[start].keys
+            most = max(1, GROUP_ITEMS // (keys * max(rows * layer.heads, kv_heads * head_dim)))
+            spare = itertools.accumulate(keys - each.keys for each in pieces[start : start + most])
+            stop = start + sum(total * rows <= _SPARE_KEYS for total in spare)
+            yield _group(pieces[start:stop], rows, keys, tables, layer)
+            start = stop
 
 
 def _group(
@@ -100,9 +112,17 @@ def _group(
     places = (first_keys + count(keys)).minimum(positions + (rows - 1))
     if layer.window:
         places = places.maximum(positions + (1 - layer.window))
+    heads = head_numbers(tables[slices, places // block_size], places % block_size, layer)
+    bags = None
+    halves = layer.values.dtype == torch.float16 and not tables.is_cuda
+    if halves and rows <= _BAG_ROWS and keys <= BAG_KEYS:
+        spans = count(len(pieces) * rows * layer.heads)[:, None] * keys + count(keys)[::_SPAN]
+        repeated = heads.repeat_interleave(rows * layer.heads // heads.shape[1], dim=1)
+        bags = repeated.flatten(), spans.flatten()
     return _Group(
         rows=(first_rows + count(rows)).flatten(),
-        heads=head_numbers(tables[slices, places // block_size], places % block_size, layer),
+        heads=heads,
+        bags=bags,
         positions=(positions - first_keys + count(rows)).view(-1, 1, rows, 1, 1),
         window=layer.window,
     )
@@ -129,11 +149,33 @@ def _attend(queries: torch.Tensor, layer: Layer, group: _Group, mask: torch.Tens
         wider = torch.nn.functional.pad(scores, (_KEY_MULTIPLE, 0), value=-torch.inf)
         by_head(wider)[..., 0] = layer.sinks.view(kv_heads, 1, shared)
         weights = wider.softmax(-1)[..., _KEY_MULTIPLE:]
-    values = _gather(layer.values, group.heads)
-    out, *others = map(torch.bmm, weights.split(_SPAN, dim=2), values.split(_SPAN, dim=1))
+    out, *others = _weighted_spans(weights, used, layer.values, group)
     for other in others:
         out.add_(other)
     return by_head(out).transpose(1, 2).reshape(pieces * rows, layer.heads, head_dim)
+
+
+def _weighted_spans(
+    weights: torch.Tensor, used: int, cache: torch.Tensor, group: _Group
+) -> list[torch.Tensor]:
+    """Each span's float32 [pieces * kv_heads, `used` or more, head_dim].
+
+    `embedding_bag` copies nothing, but takes float16 weights and rounds its sums to float16. The
+    products do the same, and add in the same order, so the two give the same bits.
+    """
+    if group.bags is not None:
+        heads, spans = group.bags
+        shares = weights[:, :used].half().flatten()
+        sums = torch.nn.functional.embedding_bag(
+            heads, as_heads(cache), spans, mode="sum", per_sample_weights=shares
+        )
+        return list(sums.float().view(len(weights), used, -1, cache.shape[3]).unbind(2))
+
+    def rounded(x: torch.Tensor) -> torch.Tensor:
+        return x.half().float() if cache.dtype == torch.float16 else x
+
+    pairs = rounded(weights).split(_SPAN, dim=2), _gather(cache, group.heads).split(_SPAN, dim=1)
+    return [rounded(torch.bmm(*pair)) for pair in zip(*pairs, strict=True)]
 
 
 def _gather(cache: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
