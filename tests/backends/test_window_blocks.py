@@ -70,7 +70,7 @@ def test_sequences_share_window_blocks_apart_from_the_others(motley, windows):
             blocks = array("i", [*range(kept // 16), next(spare), next(spare)])
             piece = mirrored(tokens, blocks, kept, len(tokens), 1)
             for index in range(kept // 16):
-                if index < (kept + 1 - widest) // 16:
+                if i % 2 and index < (kept + 1 - widest) // 16:  # the others keep passed blocks
                     piece.window_blocks[index] = NO_BLOCK
                 elif i % 3 == 2:
                     piece.window_blocks[index] = FIRST + next(spare)
