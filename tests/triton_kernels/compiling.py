@@ -1,10 +1,11 @@
 """Compiles the Triton kernels for a GPU that is not there, and reports what each one needs.
 
-    python -m tests.triton_kernels.compiling 90 [MODEL ...]
+    python -m tests.triton_kernels.compiling 90 [MODEL[:ROWS,ROWS...] ...]
 
 A layer of each model runs through `TritonKernels` on tensors without storage. Triton is told that
 the GPU is present, and every launch stops after its compile. So what is compiled is exactly what
 would run: the same tiles, warps, stages and specializations.
+It exits with 1 if a kernel has a fault.
 """
 
 import json
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -72,7 +74,8 @@ def empty(*shape, dtype=torch.float32):
 
 
 def run_layer(shape, rows, slices):
-    kernels, hidden = TritonKernels(shape.dtype), shape.hidden
+    kernels = TritonKernels(shape.dtype, triton.runtime.driver.active.get_current_target().arch)
+    hidden = shape.hidden
 
     def linear(*size):
         bias = empty(*size[:-1]) if shape.biases else None
@@ -127,24 +130,22 @@ def run_layer(shape, rows, slices):
 
 
 def pretend(capability):
-    """For the rest of this process."""
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
+    """A driver that can be asked what the GPU is, and nothing else."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",  # the key of a kernel's compiled variants
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+    return patch.object(type(triton.runtime.driver), "active", driver)
 
 
-def compile_layers(shape, steps):
-    """The distinct compiled kernels that steps of (rows, slices) launch."""
+def launches(shape, steps):
+    """The distinct compiled kernels that steps of (rows, slices) launch, with their options."""
     compiled, run = {}, triton.JITFunction.run
 
     def only_compile(function, *args, grid, warmup, **options):
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-        kernel = run(function, *args, grid=grid, warmup=True, **options)
-        compiled[kernel.hash] = kernel, options
+        compiled[run(function, *args, grid=grid, warmup=True, **options)] = options
 
     with patch.object(triton.JITFunction, "run", only_compile):
         for rows, slices in steps:
@@ -156,23 +157,62 @@ def describe(kernel, options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    ptx = kernel.asm["ptx"]
+        usage = _dump("--dump-resource-usage", file.name)
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        inner_spills = _inner_spills(_dump("--dump-sass", file.name)) if stack else 0
+    ptx, faults = kernel.asm["ptx"], []
+    hopper = kernel.metadata.target.arch == 90
+    # What compiles for sm_80 should also fit sm_86 and sm_89, which have less than an A100.
+    if kernel.metadata.shared > (227 if hopper else 99) * 1024:
+        faults.append("needs too much shared memory")
+    if inner_spills or stack > 512:
+        faults.append("spills registers")
+    if re.search(r"(tt\.dot|warp_group_dot) .*f16", kernel.asm["ttgir"]):
+        if "mma" not in ptx or (hopper and kernel.name == "multiply" and "wgmma" not in ptx):
+            faults.append("misses the matrix unit")
+        rings = re.findall(r"local_alloc : .*memdesc<\d+x\d+x\d+x", kernel.asm["ttgir"])
+        if len(rings) < 2 + options.get("GATED", 0):
+            faults.append("does not prefetch its operands")
     return {
         "kernel": kernel.name,
+        "faults": faults,
         "shared_bytes": kernel.metadata.shared,
-        "registers": int(registers),
-        "spilled_bytes": int(stack),
-        "matrix_unit": sorted(set(re.findall(r"\b(wgmma)\.mma_async|\b(mma)\.sync", ptx))),
-        "prefetches": bool(re.search(r"cp\.async\.cg.*0x10", ptx)),
+        "registers": registers,
+        "spilled_bytes": stack,
         "options": options,
     }
 
 
+def _dump(what, path):
+    tool = Path(triton.knobs.nvidia.cuobjdump.path)
+    options = {"capture_output": True, "text": True, "check": True}
+    return subprocess.run([tool, what, path], env={"PATH": str(tool.parent)}, **options).stdout
+
+
+def _inner_spills(sass):
+    """The loads and stores of spilled registers in the shortest loop that multiplies."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", sass)]
+    loops = [
+        " ".join(text for at, text in code if int(branch[1], 16) <= at <= end)
+        for end, last in code
+        if (branch := re.search(r"BRA.*0x(\w+)", last))
+    ]
+    inner = min((loop for loop in loops if re.search("MMA|FFMA", loop)), key=len, default=sass)
+    return len(re.findall(r"\b(LDL|STL)\b", inner))
+
+
+def main(capability, *models):
+    faulty = False
+    with pretend(int(capability)):
+        for model in models or MODELS:
+            name, _, rows = model.partition(":")
+            steps = [(int(count), 1) for count in (rows.split(",") if rows else ROWS)]
+            for found in launches(MODELS[name], steps).items():
+                report = describe(*found)
+                faulty |= bool(report["faults"])
+                print(json.dumps({"model": name, **report}), flush=True)
+    return int(faulty)
+
+
 if __name__ == "__main__":
-    pretend(int(sys.argv[1]))
-    for name in sys.argv[2:] or MODELS:
-        for found in compile_layers(MODELS[name], [(rows, 1) for rows in ROWS]).values():
-            print(json.dumps({"model": name, **describe(*found)}), flush=True)
+    sys.exit(main(*sys.argv[1:]))

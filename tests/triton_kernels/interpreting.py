@@ -1,11 +1,11 @@
 """Runs Triton kernels on the CPU, in Triton's interpreter, with three things put right.
 
-- It holds bfloat16 as integers, multiplies those in a dot, and truncates when it converts.
+- It holds bfloat16 as integers, multiplies those, and truncates when it converts.
 - Its dot is numpy's, whose order of summing depends on the shape. A matrix unit takes 16 terms at a
   time, in ascending order, and rounds to float32 after each 16.
 - It reads and writes any address. Here one outside the kernel's arguments is an error.
 
-TRITON_INTERPRET would have to be set before anything imports Triton, and would last for the process.
+TRITON_INTERPRET would have to be set before anything imports Triton, and could not be undone.
 """
 
 import dataclasses
@@ -53,6 +53,12 @@ def interpret(patch):
             source = TensorHandle(_floats(source), tl.float32)
         return real(source, target)
 
+    def multiply(left, right, real=builder.create_fmul):
+        if left.dtype.scalar != tl.bfloat16:
+            return real(left, right)
+        return cast(TensorHandle(_floats(left) * _floats(right), tl.float32), tl.bfloat16)
+
+    patch.setattr(builder, "create_fmul", multiply)
     patch.setattr(triton.JITFunction, "run", run)
     patch.setattr(triton.JITFunction, "__call__", _call)
     patch.setattr(builder, "create_masked_load", load)

@@ -36,6 +36,7 @@ class Cache:
             block_size=block_size,
             blocks=blocks,
             window_blocks=blocks,
+            window=self.layer.window,
         )
         self.buffers = StepBuffers(capacity, device, vocab_size=1, window=self.layer.window)
 

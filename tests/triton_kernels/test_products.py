@@ -151,3 +151,18 @@ def test_unchosen_experts_and_padding_rows_do_no_harm(device):
     x[1:], logits[1], logits[2], logits[3] = torch.nan, torch.nan, -torch.inf, torch.inf
 
     assert_same_bits(kernels.experts(x, logits, layer, add)[:1], expected[:1])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU: too slow when interpreted")
+@pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (151936, 896)])
+def test_real_sizes_give_a_row_the_same_bits_in_any_batch(device, outputs, inputs):
+    kernels, weights = TritonKernels(BF16), matrix(device, BF16, outputs, inputs)
+    x = torch.randn(1030, inputs, device=device).to(BF16)
+
+    plain, gated = kernels.linear(x, weights), kernels.gated(x, weights, "silu")
+
+    assert_close(plain, PLAIN.linear(x, weights), F16)  # a matrix unit truncates its sums
+    assert_close(gated, PLAIN.gated(x, weights, "silu"))
+    for rows in (1, 16, 17, 64, 65, 300):
+        assert_same_bits(kernels.linear(x[-rows:], weights), plain[-rows:])
+        assert_same_bits(kernels.gated(x[-rows:], weights, "silu"), gated[-rows:])

@@ -14,13 +14,13 @@ MOST_SPAN_BYTES = 128 << 20
 _MOST_SHARERS = 32
 
 
-def attend(queries: torch.Tensor, layer: Layer, step: Step) -> torch.Tensor:
+def attend(queries: torch.Tensor, layer: Layer, step: Step, capability: int) -> torch.Tensor:
     rows, heads, head_dim = queries.shape
     _, kv_heads, block_size, _ = layer.keys.shape
     tables = layer.paging(step).tables
     slices, group = tables.shape[0], heads // kv_heads
     lanes = max(16, triton.next_power_of_2(head_dim))
-    tile_queries, tile_keys, warps, stages = _tile(lanes, queries.dtype)
+    tile_queries, tile_keys, warps, stages = _tile(lanes, queries.dtype, capability)
     tile_queries = max(tile_queries, triton.next_power_of_2(group))
     programs = (rows // (tile_queries // group) + slices) * kv_heads
 
@@ -81,10 +81,14 @@ def attend(queries: torch.Tensor, layer: Layer, step: Step) -> torch.Tensor:
     return out
 
 
-def _tile(lanes: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """Queries, keys, warps and stages. These are arithmetic, so the step has no say in them."""
+def _tile(lanes: int, dtype: torch.dtype, capability: int) -> tuple[int, int, int, int]:
+    """Queries, keys, warps and stages. These are arithmetic, so the step has no say in them.
+
+    A key's address comes from the block table, so five stages fetch two tiles of keys ahead.
+    """
     if dtype == torch.float32:
-        return 16, 32 if lanes <= 64 else 16, 4, 2
-    if lanes <= 128:
-        return 64, 64, 4, 3
-    return 32, 32, 4, 3
+        return 16, 32 if lanes <= 64 else 16, 4, 3
+    if lanes > 128:
+        return 32, 32, 8, 5
+    # Only Hopper reads the queries from shared memory. Elsewhere they need more warps' registers.
+    return 64, 64, 4 if lanes <= 64 or capability == 90 else 8, 5

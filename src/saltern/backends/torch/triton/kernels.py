@@ -1,5 +1,7 @@
 """`Kernels` for NVIDIA GPUs."""
 
+import functools
+
 import torch
 import triton
 
@@ -21,8 +23,9 @@ class TritonKernels:
     Steps with 16, 32, 64 and so on rows, and one with the most rows, reach every variant.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, capability: int | None = None) -> None:
+        """`capability` is 90 for sm_90, and by default that of the tensors' GPU."""
+        self._dtype, self._capability = dtype, capability
 
     @property
     def version(self) -> str:
@@ -69,4 +72,11 @@ class TritonKernels:
         return store(qkv, angles, layer, step, self._dtype)
 
     def attend(self, queries: torch.Tensor, layer: Layer, step: Step) -> torch.Tensor:
-        return attend(queries, layer, step)
+        return attend(queries, layer, step, self._capability or _capability(queries.device))
+
+
+@functools.cache
+def _capability(device: torch.device) -> int:
+    """The interpreter, which runs on the CPU, takes an A100's tiles."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
+    return 10 * int(major) + int(minor)

@@ -189,13 +189,15 @@ def _weights(
         powers = _load(
             scales, lines, stride // 16, offset // 32 + tl.arange(0, DEPTH // 32), RAGGED
         )
-        codes = codes.to(tl.uint16)
-        # An E2M1 number's bits, moved to their places in a float16, give 2 ** -14 times its value.
-        low = (codes << 9 & 0x0E00) | (codes << 12 & 0x8000)
-        high = (codes << 5 & 0x0E00) | (codes << 8 & 0x8000)
-        small = tl.join(low, high).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-        factors = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        scaled = tl.reshape(small, (count, DEPTH // 32, 32)) * factors[:, :, None]
+        # An E2M1 number's bits, moved to their places in a bfloat16, give its value / 2 ** 126.
+        # A byte's two numbers move together, each in one half of a word.
+        spread = codes.to(tl.uint32) * 0x1001
+        words = (spread << 6 & 0x01C001C0) | (spread << 12 & 0x80008000)
+        pairs = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+        numbers = tl.reshape(pairs.to(tl.bfloat16, bitcast=True), (count, DEPTH // 32, 32))
+        scaled = (
+            numbers * _power(tl.full((1, 1, 1), 127 + 126, tl.uint8)) * _power(powers)[:, :, None]
+        )
         tile = tl.reshape(scaled, (count, DEPTH)).to(DTYPE)
     return tile
 
@@ -206,3 +208,9 @@ def _load(
 ) -> tl.tensor:
     pointers = table + lines[:, None] * width + places[None, :]
     return tl.load(pointers, (places < width)[None, :], 0) if RAGGED else tl.load(pointers)
+
+
+@triton.jit
+def _power(exponents: tl.tensor) -> tl.tensor:
+    """`2 ** (exponents - 127)`, in bfloat16."""
+    return (exponents.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)

@@ -123,6 +123,7 @@ def _tile(rows: int, outputs: int, x: torch.Tensor, matrix: Linear, *, gated: bo
         return _Tile(64, 16, 32, 4, 3) if rows <= _FEW_ROWS else _Tile(64, 64, 16, 4, 3)
     if rows <= 16:  # bound by memory: keep 32 KiB or more of weights in flight
         return _Tile(64, 16, 128, 4, 3 if gated else 5)
-    if rows <= _FEW_ROWS or triton.cdiv(rows, 128) * triton.cdiv(outputs, 128) < LARGE_TILES:
+    few = rows <= _FEW_ROWS or triton.cdiv(rows, 128) * triton.cdiv(outputs, 128) < LARGE_TILES
+    if few or (gated and matrix.scales is not None):  # unpacking two large tiles would spill
         return _Tile(64, 64, 64, 4, 4 if gated else 6)
     return _Tile(128, 128, 64, 8, 3 if gated else 4)

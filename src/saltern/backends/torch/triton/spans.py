@@ -56,9 +56,9 @@ def attend_tiles(
     if first_row > last_row:
         return
     oldest, end = _oldest(first_row + shift, window), last_row + shift + 1
-    first_span = oldest // SPAN
-    shares = tl.where(kept_spans > 0, tl.cdiv(end, SPAN) - first_span, 1)
-    if tl.program_id(1) >= shares:
+    first_span, sharers = oldest // SPAN + tl.program_id(1), tl.num_programs(1)
+    turns = tl.cdiv(tl.cdiv(end, SPAN) - first_span, sharers)
+    if turns <= 0:
         return
 
     lanes, dims = tl.arange(0, QUERIES), tl.arange(0, LANES)[None, :]
@@ -68,20 +68,24 @@ def attend_tiles(
     query = tl.load(queries + own[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0.0)
     table = tables + piece.to(tl.int64) * table_stride
 
-    for share in range(tl.program_id(1), shares, tl.num_programs(1)):
-        span = first_span + share
-        low = tl.maximum(span * SPAN, oldest // KEYS * KEYS)
-        high = tl.where(kept_spans > 0, tl.minimum(span * SPAN + SPAN, end), end)
+    all_peak, all_total, all_mixed = _empty(QUERIES, LANES)
+    # Both loops count from 0, or Triton does not prefetch. The stores' addresses would crowd the
+    # registers if they were computed ahead of the loops.
+    for turn in tl.range(turns, disable_licm=True):
+        span = first_span + turn * sharers
+        low = tl.maximum(oldest // KEYS * KEYS, span * SPAN)
+        high = tl.minimum(end, (span + 1) * SPAN)
         peak, total, mixed = _empty(QUERIES, LANES)
-        all_peak, all_total, all_mixed = _empty(QUERIES, LANES)
-        for base in range(low, high, KEYS):
+        for index in range(tl.cdiv(high - low, KEYS)):
+            base = low + index * KEYS
             places = base + tl.arange(0, KEYS)
-            # Other slots may hold NaN, which a weight of zero would not hide.
-            written = (places >= oldest) & (places < end)
-            blocks = tl.load(table + places // BLOCK, written, 0).to(tl.int64)
-            slots = blocks * block_stride + (kv_head * BLOCK + places % BLOCK) * DIM
-            at, present = slots[:, None] + dims, written[:, None] & (dims < DIM)
-            key, value = tl.load(keys + at, present, 0.0), tl.load(values + at, present, 0.0)
+            # Other slots may hold NaN, which a weight of zero would not hide, so the nearest that
+            # the tile sees stands in for them.
+            read = tl.minimum(tl.maximum(places, oldest), end - 1).to(tl.uint32)
+            blocks = tl.load(table + read // BLOCK).to(tl.int64)
+            slots = blocks * block_stride + (kv_head * BLOCK + read % BLOCK) * DIM
+            at = slots[:, None] + dims
+            key, value = tl.load(keys + at, dims < DIM, 0.0), tl.load(values + at, dims < DIM, 0.0)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if cap is None:
                 scores *= scale * _LOG2_E
@@ -97,22 +101,17 @@ def attend_tiles(
             mixed = tl.dot(
                 weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee"
             )
-            done = base + KEYS
-            if (done % SPAN == 0) | (done >= high):
-                all_peak, all_total, all_mixed = _fold(
-                    all_peak, all_total, all_mixed, peak, total, mixed
-                )
-                peak, total, mixed = _empty(QUERIES, LANES)
         if kept_spans > 0:
-            index = span - _oldest(positions, window) // SPAN
-            needed = live & (index >= 0) & (span * SPAN <= positions)
-            kept = own * kept_spans + index
-            tl.store(states + 2 * kept, all_peak, needed)
-            tl.store(states + 2 * kept + 1, all_total, needed)
-            tl.store(parts + kept[:, None] * DIM + dims, all_mixed, needed[:, None] & (dims < DIM))
-        else:
-            result = _result(all_peak, all_total, all_mixed, sinks, heads)
-            tl.store(out + own[:, None] * DIM + dims, result, live[:, None] & (dims < DIM))
+            nth = span - _oldest(positions, window) // SPAN
+            needed = live & (nth >= 0) & (positions // SPAN >= span)
+            kept = own * kept_spans + nth
+            tl.store(states + 2 * kept, peak, needed)
+            tl.store(states + 2 * kept + 1, total, needed)
+            tl.store(parts + kept[:, None] * DIM + dims, mixed, needed[:, None] & (dims < DIM))
+        all_peak, all_total, all_mixed = _fold(all_peak, all_total, all_mixed, peak, total, mixed)
+    if kept_spans == 0:
+        result = _result(all_peak, all_total, all_mixed, sinks, heads)
+        tl.store(out + own[:, None] * DIM + dims, result, live[:, None] & (dims < DIM))
 
 
 @triton.jit(do_not_specialize=["slices", "kept_spans"])
