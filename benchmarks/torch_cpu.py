@@ -60,7 +60,8 @@ def _peers(arguments: argparse.Namespace) -> dict[str, Start]:
 def main(arguments: argparse.Namespace) -> None:
     command = saltern_command(Setup(model=arguments.model, threads=arguments.threads), bits=16)
     peers = _peers(arguments)
-    starts = {_OURS: partial(over_http, [*command, "--backend", "torch"]), **peers}
+    ours: Start = partial(over_http, [*command, "--backend", "torch"])
+    starts = {_OURS: ours, **peers}
     workloads = {label: WORKLOADS[label] for label in arguments.workloads}
     walls_s = defaultdict(list)
     for _ in range(arguments.rounds):

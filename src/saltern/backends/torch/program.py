@@ -48,9 +48,12 @@ class Program:
             for call, spent in zip(calls, _spent(calls), strict=True)
         ]
 
-    @torch.inference_mode()
     def __call__(self, step: Step) -> torch.Tensor:
         """Return float32 [wanted rows, width]. It allocates only through torch."""
+        with torch.inference_mode():
+            return self._run(step)
+
+    def _run(self, step: Step) -> torch.Tensor:
         run, last = Run(self._kernels, step), self._calls[-1].out
         values: dict[object, torch.Tensor] = {}
         for call in self._calls:
