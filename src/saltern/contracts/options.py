@@ -27,6 +27,9 @@ _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _ENDPOINT = re.compile(r"tcp://(?:(\*|[\w.-]+)|\[([\da-fA-F:.]+)\]):(\d{1,5})", re.ASCII)
 _HOST = r"(?:[\w.-]+|\[[\da-fA-F:.]+\])"
 _URL = re.compile(rf"(?i:https?)://{_HOST}(?::(\d{{1,5}}))?(?:/[\w.~-]+)*", re.ASCII)
+_DOMAIN = re.compile(
+    r"(?:((?:\*\.)?[\w-]+(?:\.[\w-]+)*)\.?|\[([\da-f:.]+)\])(?::(\d{1,5}))?", re.ASCII
+)
 _DAY_S = 86400
 
 
@@ -173,7 +176,33 @@ class Addresses:
         raise ValueError(f"must be addresses such as 10.0.0.2:50051, got {value!r}")
 
 
-Kind = Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins | Addresses
+@dataclass(frozen=True, slots=True)
+class Domains:
+    """Hosts, each with a port or without. One item may list several, in JSON or by commas."""
+
+    def check(self, value: object) -> tuple[str, ...]:
+        if isinstance(value, list | tuple):
+            return tuple(dict.fromkeys(domain for item in value for domain in self.check(item)))
+        if isinstance(value, str) and value.startswith("["):
+            with contextlib.suppress(json.JSONDecodeError):
+                return self.check(json.loads(value))
+        domains = re.split(r"\s*,\s*|\s+", value.strip()) if isinstance(value, str) else [value]
+        for domain in domains:
+            self.split(domain)
+        return tuple(str(domain).lower() for domain in domains)
+
+    @staticmethod
+    def split(value: object) -> tuple[str, int | None]:
+        match = _DOMAIN.fullmatch(value.lower()) if isinstance(value, str) else None
+        if match is None or not 0 < int(match[3] or 80) <= 65535:
+            raise ValueError(
+                "must be hosts such as example.com, *.example.com or example.com:8443, "
+                f"with no scheme or path, got {value!r}"
+            )
+        return match[1] or match[2], int(match[3]) if match[3] else None
+
+
+Kind = Domains | Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins | Addresses
 
 
 @dataclass(frozen=True, slots=True)
@@ -389,6 +418,9 @@ class ModelOptions(Options):
         OneOf(("auto", "none")),
         "Model",
         "auto takes sampling defaults from the model's generation_config.json",
+    )
+    allowed_media_domains: tuple[str, ...] | None = _option(
+        None, Domains(), "Access", "hosts that media URLs may name (default: inline media only)"
     )
 
 

@@ -13,6 +13,7 @@ from saltern.contracts.options import (
     DEFAULT_MODEL,
     Addresses,
     Count,
+    Domains,
     DynamoOptions,
     EngineOptions,
     ModelOptions,
@@ -169,6 +170,8 @@ def _syntax(option: Option) -> dict[str, Any]:
             return {"nargs": "+", "action": "extend", "metavar": "ORIGIN"}
         case Addresses():
             return {"nargs": "+", "action": "extend", "metavar": "HOST:PORT"}
+        case Domains():
+            return {"nargs": "+", "action": "extend", "metavar": "HOST"}
         case Size():
             return {"metavar": "SIZE"}
         case Text():
