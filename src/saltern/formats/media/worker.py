@@ -35,6 +35,8 @@ _LATE_IMPORTS = (
     "PIL.ImageMath",
     "PIL.ImageOps",
     "av.sidedata.motionvectors",
+    "av.subtitles.codeccontext",
+    "av.subtitles.stream",
     "copy",
     "encodings.ascii",
     "encodings.latin_1",
