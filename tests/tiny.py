@@ -51,7 +51,7 @@ def make_tiny(
 
     settings = AutoConfig.for_model(family, **deepcopy(_SIZES | config))  # it edits them
     model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
-    _randomize(model, seed)
+    randomize(model, seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     if settings.vocab_size >= SMOL_VOCAB_SIZE:
         _copy_tokenizer(SMOL, folder)
@@ -77,7 +77,7 @@ def make_tiny_encoder(
 
     settings = AutoConfig.for_model(family, **_ENCODER_SIZES | config, num_labels=labels or 2)
     model = (AutoModelForSequenceClassification if labels else AutoModel).from_config(settings)
-    _randomize(model, seed)
+    randomize(model, seed)
     model.save_pretrained(folder)
     if settings.vocab_size >= MINILM_VOCAB_SIZE:
         _copy_tokenizer(MINILM, folder)
@@ -107,7 +107,7 @@ def _copy_tokenizer(model: str, folder: Path) -> None:
         shutil.copyfile(source / name, folder / name)
 
 
-def _randomize(model: Any, seed: int) -> None:
+def randomize(model: Any, seed: int) -> None:
     """transformers' own initial values give flat attention and logits, which hide mistakes."""
     import torch
 

@@ -10,10 +10,11 @@ from saltern.contracts.handoff import Role
 from saltern.contracts.media import MediaShape
 from saltern.contracts.request import Delta, Request
 
-ModelKind = Literal["generator", "embedder", "cross_encoder"]
+ModelKind = Literal["generator", "transcriber", "embedder", "cross_encoder"]
 
 KIND_NAMES: dict[ModelKind, str] = {
     "generator": "a text generation model",
+    "transcriber": "a speech recognition model",
     "embedder": "an embedding model",
     "cross_encoder": "a cross-encoder model",
 }
@@ -65,7 +66,7 @@ class EngineInfo:
 
     @property
     def encode_limits(self) -> EncodeLimits | None:
-        if self.kind == "generator":
+        if self.kind in ("generator", "transcriber"):
             return None
         return EncodeLimits(
             max_batch_size=self.max_num_seqs,

@@ -33,3 +33,5 @@ class MediaShape:
     modalities: tuple[Modality, ...]
     tile_bytes: int
     tile_tokens: int  # the prompt positions that one tile fills
+    # Every prompt opens with exactly one tile and goes on with tokens, which alone have logits.
+    leads: bool = False
