@@ -10,7 +10,7 @@ from saltern.formats.hub import find_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VOCAB_SIZE = 49152
-_SIZES = {
+SIZES = {
     "vocab_size": SMOL_VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -49,7 +49,7 @@ def make_tiny(
     import torch  # slow, and many tests never build a model
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    settings = AutoConfig.for_model(family, **deepcopy(_SIZES | config))  # it edits them
+    settings = AutoConfig.for_model(family, **deepcopy(SIZES | config))  # it edits them
     model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     randomize(model, seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)

@@ -211,8 +211,9 @@ static void run_encoder(int first_length) {
                                             zeros(saltern_workspace_bytes(&shape)));
   int32_t tokens[TOKENS], types[TOKENS];
   for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB, types[i] = next() % 2;
-  const struct slice slices[] = {{tokens, NULL, types, NULL, TOKENS, 0, 0, first_length, 1, 0},
-                                 {tokens + 9, NULL, NULL, NULL, 9, 0, 0, 9, 1, 0}};
+  const struct slice slices[] = {
+      {tokens, NULL, types, NULL, NULL, TOKENS, 0, 0, first_length, 1, 0},
+      {tokens + 9, NULL, NULL, NULL, NULL, 9, 0, 0, 9, 1, 0}};
   if (saltern_forward(runtime, slices, 2)) exit(1);
   for (int row = 0; row < 2; row++) {
     const float *result = calls[call_count - 1].out + row * ((MIXED + 31) / 32 * 32);
@@ -236,7 +237,7 @@ static void run_calls(int length) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
     if (saltern_forward(runtime,
-                        &(struct slice){tokens, blocks, NULL, recent, TOKENS, BLOCKS, start,
+                        &(struct slice){tokens, blocks, NULL, recent, NULL, TOKENS, BLOCKS, start,
                                         start + rows, rows, BLOCKS},
                         1))
       exit(1);

@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from saltern.backends.cpu.backend import CpuBackend
-from saltern.backends.runner import Capacity, Slice
+from saltern.backends.runner import Capacity, Embedded, Runner, Slice
 from saltern.backends.torch.backend import TorchBackend
+from saltern.contracts.media import Tile
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
@@ -34,7 +35,12 @@ BACKENDS = {"native": CpuBackend, "torch": TorchBackend}
 
 
 def saltern_logprobs(
-    folder: Path, tokens: Sequence[int], backend: str = "native", **options: str | int
+    folder: Path,
+    tokens: Sequence[int],
+    backend: str = "native",
+    *,
+    tiles: Sequence[Tile] = (),
+    **options: str | int,
 ) -> np.ndarray:
     """The whole distribution after each token, in a context of just that length."""
     loader = BACKENDS[backend](build_model(open_checkpoint(folder), len(tokens)), **options)
@@ -53,12 +59,30 @@ def saltern_logprobs(
     )
     logits = []
     with closing(loader.load(capacity, no_progress)) as runner:
+        embedded = [Embedded(tile.start, encoded(runner, tile.data)) for tile in tiles]
         for start in range(0, len(tokens), _CHUNK):
             stop = min(start + _CHUNK, len(tokens))
             piece = Slice(array("i", tokens), blocks, start, stop, stop - start, window_blocks)
+            piece.embedded = within(embedded, start, stop)
             runner.forward([piece])
             logits += map(runner.logits, range(stop - start))
     return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
+
+
+def encoded(runner: Runner, tile: bytes) -> np.ndarray:
+    encoder = runner.media_encoder
+    encoder.begin(tile)
+    *earlier, rows = [encoder.advance() for _ in range(encoder.stages)]
+    assert all(result is None for result in earlier)
+    return rows
+
+
+def within(embedded: Sequence[Embedded], start: int, stop: int) -> list[Embedded]:
+    return [
+        Embedded(max(position, start), rows[max(start - position, 0) : stop - position])
+        for position, rows in embedded
+        if position < stop and start < position + len(rows)
+    ]
 
 
 def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from saltern.backends.cpu.backend import CpuBackend, CpuEncoderBackend
 from saltern.backends.encoding import EncoderBackend
 from saltern.backends.machine import count_gpus, usable_memory_bytes
-from saltern.backends.ops import Model
+from saltern.backends.ops import Model, tower_of
 from saltern.backends.runner import Backend
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
@@ -15,6 +15,7 @@ from saltern.contracts.options import EngineOptions
 logger = logging.getLogger(__name__)
 
 _INSTALL = 'pip install ".[torch]" in a clone of saltern'
+_MEDIA = "A model that takes images or audio"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +25,13 @@ class Choice:
     passed_over: str | None = None  # why a GPU that is there goes unused, when none was asked for
 
 
-def choose(options: EngineOptions) -> Choice:
-    """Raises InvalidOption, with the remedy."""
+def choose(options: EngineOptions, *, media: bool = False) -> Choice:
+    """Raises InvalidOption, with the remedy. `media` says that the model has a tower."""
+    if media and (options.backend == "torch" or options.device == "cuda"):
+        asked = "--backend torch" if options.backend == "torch" else "--device cuda"
+        raise InvalidOption(
+            f"{_MEDIA} needs the native backend, so it cannot go with {asked}. Leave that out."
+        )
     if options.device == "cuda":
         if obstacle := _cuda_obstacle():
             raise InvalidOption(f"--device cuda cannot be used: {obstacle}, or use --device cpu.")
@@ -35,14 +41,14 @@ def choose(options: EngineOptions) -> Choice:
     on_cpu = "torch" if options.backend == "torch" else "native"
     if options.device == "cpu" or options.backend == "native" or not count_gpus():
         return Choice(on_cpu, "cpu")
-    if flag := options.native_only():
+    if flag := options.native_only() or (media and _MEDIA.lower()):
         return Choice(on_cpu, "cpu", f"{flag} needs the native backend")
     obstacle = _cuda_obstacle()
     return Choice(on_cpu, "cpu", obstacle) if obstacle else Choice("torch", "cuda")
 
 
 def decoder_backend(model: Model, options: EngineOptions) -> Backend:
-    choice = _announced(options)
+    choice = _announced(options, media=tower_of(model) is not None)
     if choice.backend == "native":
         return CpuBackend(
             model,
@@ -78,8 +84,8 @@ def usable_bytes(device: str) -> int:
     return usable_device_bytes()
 
 
-def _announced(options: EngineOptions) -> Choice:
-    choice = choose(options)
+def _announced(options: EngineOptions, *, media: bool = False) -> Choice:
+    choice = choose(options, media=media)
     if choice.passed_over:
         logger.warning("The GPU is not used: %s. --device cpu silences this.", choice.passed_over)
     return choice

@@ -6,6 +6,10 @@ A model never reads a value or a row count, so a backend may record its calls on
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
+import numpy as np
+import numpy.typing as npt
+
+from saltern.contracts.media import MediaShape
 from saltern.formats.tensor import Tensor
 
 Rows = TypeVar("Rows")
@@ -115,9 +119,17 @@ class Experts:
     gating: Gating | Clamped = "silu"
 
 
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Row `i` of the result is the rows `taps[i]`, side by side. A tap of -1 is a row of zeros."""
+
+    taps: tuple[tuple[int, ...], ...]
+    interleave: bool = False  # lay them out as [column][tap], which a convolution's weights expect
+
+
 class Ops(Protocol[Rows]):
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        """Look up the step's tokens."""
+        """Look up the step's tokens. A slice's embedded rows are taken as they are."""
 
     def add_positions(self, x: Rows, positions: Positions) -> Rows: ...
 
@@ -160,6 +172,31 @@ class Ops(Protocol[Rows]):
         """Reduce each whole input to one row, with the modes' results side by side."""
 
 
+class TowerOps(Ops[Rows], Protocol[Rows]):
+    """A tower's step is one whole input, so the number of rows is known."""
+
+    def input(self, rows: int, width: int) -> Rows:
+        """What `Tower.inputs` made of the tile."""
+
+    def gather(self, x: Rows, gather: Gather) -> Rows: ...
+
+
+class Tower(Protocol):
+    """A model's media encoder."""
+
+    @property
+    def shape(self) -> MediaShape: ...
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        """The numbers that `inputs` depends on, for the fingerprint."""
+
+    def inputs(self, tile: bytes) -> npt.NDArray[np.float32]: ...
+
+    def __call__(self, ops: TowerOps[Rows]) -> Rows:
+        """Return the tile's rows. If `shape.tile_tokens` is more, the rest are zeros."""
+
+
 class Model(Protocol):
     @property
     def vocab_size(self) -> int: ...
@@ -169,3 +206,9 @@ class Model(Protocol):
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
         """Return the logits of the wanted rows, or an encoder's row for each input."""
+
+
+def tower_of(model: Model) -> Tower | None:
+    """A model that takes media has a `tower`."""
+    tower: Tower | None = getattr(model, "tower", None)
+    return tower

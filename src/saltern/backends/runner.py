@@ -170,6 +170,7 @@ class Footprint:
     window: int | None = None  # the widest of those windows
     device: str = "cpu"
     exact: bool = True  # whether tests have shown that a row's bits do not depend on its batch
+    media: MediaShape | None = None
 
 
 class Backend(Protocol):

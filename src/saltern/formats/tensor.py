@@ -71,6 +71,11 @@ class Tensor:
             exponents=self.exponents and self.exponents.entry(index),
         )
 
+    def flattened(self) -> "Tensor":
+        """View a convolution's kernel as a matrix, with one row for each output."""
+        assert not self.column_bytes
+        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])))
+
     def transposed(self) -> "Tensor":
         """View a matrix that is stored as [inputs, outputs]."""
         assert len(self.shape) == 2 and self.dtype in ITEM_BYTES

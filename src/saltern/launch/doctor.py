@@ -7,7 +7,7 @@ from saltern import __version__
 from saltern.backends.choice import choose
 from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
-from saltern.backends.ops import Model
+from saltern.backends.ops import Model, tower_of
 from saltern.backends.runner import Footprint
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
 from saltern.formats.checkpoint import open_checkpoint
@@ -43,6 +43,11 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
             else build_model(checkpoint, options.max_model_len)
         )
         _show("Model", supported)
+        if tower := tower_of(model):
+            if (needed := choose(options, media=True)).backend != choice.backend:
+                _show("Backend", f"{needed.backend} after all: {needed.passed_over}")
+            kinds, tokens = ", ".join(tower.shape.modalities), tower.shape.tile_tokens
+            _show("Media", f"{kinds}; a tile fills {tokens} tokens")
         if quantization := quantization_in_force(checkpoint, options):
             _show("Quantization", quantization)
         if isinstance(model, Encoder):

@@ -30,6 +30,7 @@ from saltern.models.registry import (
     check_supported,
     is_encoder,
     read_family,
+    takes_media,
 )
 from saltern.models.rope import MAX_POSITIONS
 from saltern.text.chat import load_chat_template
@@ -151,6 +152,8 @@ def find_supported(
     if source.is_dir():
         config = read_json(source / "config.json")
         check_supported(config, source)
+        if takes_media(config):
+            choose(engine_options, media=True)
         if is_encoder(config):
             _check_encoder_options(name, model_options, engine_options)
     return source

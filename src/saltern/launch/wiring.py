@@ -164,4 +164,5 @@ def _engine_info(
         weight_bytes=plan.weight_bytes,
         kv_cache_bytes=plan.kv_cache_bytes,
         pid=os.getpid(),
+        media=footprint.media,
     )

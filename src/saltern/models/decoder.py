@@ -14,6 +14,7 @@ from saltern.backends.ops import (
     Ops,
     Positions,
     Rows,
+    Tower,
 )
 
 
@@ -92,6 +93,7 @@ class Decoder:
     embedding_scale: float = 1.0
     positions: Positions | None = None
     logit_cap: float | None = None
+    tower: Tower | None = None
 
     def __call__(self, ops: Ops[Rows]) -> Rows:
         x = ops.embed(self.embedding, self.embedding_scale)

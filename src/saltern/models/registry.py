@@ -19,6 +19,7 @@ from saltern.models.gemma2 import read_gemma2
 from saltern.models.gemma3 import Gemma3Weights, read_gemma3, read_gemma3_text
 from saltern.models.gpt2 import Gpt2Weights, read_gpt2
 from saltern.models.gpt_oss import GptOssWeights, read_gpt_oss
+from saltern.models.idefics3 import Idefics3Weights, read_idefics3
 from saltern.models.llama import read_llama, read_mistral
 from saltern.models.mixtral import MixtralWeights, read_mixtral
 from saltern.models.phi3 import Phi3Weights, read_phi3
@@ -38,6 +39,7 @@ __all__ = [
     "find_weights",
     "is_encoder",
     "read_family",
+    "takes_media",
 ]
 
 
@@ -46,6 +48,7 @@ class _Family:
     read: Callable[[Config], Architecture]
     weights: type[Weights] = Weights
     suffix: str = "ForCausalLM"  # of the class in transformers that generates text
+    media: bool = False  # its model has a tower
 
 
 _FAMILIES: Mapping[str, _Family] = {
@@ -62,6 +65,8 @@ _FAMILIES: Mapping[str, _Family] = {
     "smollm3": _Family(read_smollm3),
     "gpt_oss": _Family(read_gpt_oss, GptOssWeights),
     "gpt2": _Family(read_gpt2, Gpt2Weights, "LMHeadModel"),
+    "idefics3": _Family(read_idefics3, Idefics3Weights, "ForConditionalGeneration", media=True),
+    "smolvlm": _Family(read_idefics3, Idefics3Weights, "ForConditionalGeneration", media=True),
 }
 
 
@@ -73,6 +78,11 @@ def check_supported(config: Mapping[str, Any], folder: Path | None = None) -> No
     _read_encoder(config)
     if folder:
         read_recipe(folder, Config(config))
+
+
+def takes_media(config: Mapping[str, Any]) -> bool:
+    family = _FAMILIES.get(str(config.get("model_type")))
+    return family is not None and family.media
 
 
 def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Model:

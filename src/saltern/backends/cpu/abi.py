@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 9  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 10  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -58,6 +58,9 @@ class Op(enum.IntEnum):
     EXPERT_GLU = 15
     EXPERT_LINEAR = 16
     MIX = 17
+    INPUT = 18
+    GATHER = 19
+    TILE_ATTENTION = 20
 
 
 # In the order of `enum activation`, `enum gating` and `enum pooling`.
@@ -74,7 +77,7 @@ class Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "out source add matrix vector query_norm key_norm"),
         *_fields(c_int32, "op format in_width out_width add_width"),
-        *_fields(c_int32, "wanted_only layer window variant"),
+        *_fields(c_int32, "wanted_only layer window variant rows"),
         *_fields(c_float, "epsilon scale limit"),
     )
 
@@ -85,7 +88,7 @@ class Shape(ctypes.Structure):
         *_fields(c_int32, "max_slices max_rows max_wanted block_size blocks"),
         *_fields(c_int32, "bidirectional token_types learned_positions first_position"),
         *_fields(c_int32, "window_layers window_blocks window"),
-        *_fields(c_int32, "experts chosen renormalize"),
+        *_fields(c_int32, "experts chosen renormalize tower"),
     )
 
 
@@ -94,7 +97,7 @@ class Blocks(ctypes.Structure):
 
 
 # These three are built on every step, and `struct` builds them faster than ctypes does.
-SLICE = struct.Struct("4P6i")
+SLICE = struct.Struct("5P6i")
 DRAW = struct.Struct("Q4P6i6f")
 SCORE = struct.Struct("5if")
 
@@ -120,6 +123,7 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "saltern_workspace_bytes": (c_size_t, [c_void_p]),
     "saltern_runtime": (c_void_p, [c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
     "saltern_forward": (c_int32, [c_void_p, c_void_p, c_int32]),
+    "saltern_run_stage": (c_int32, [c_void_p, c_int32, c_int32]),
     "saltern_sample": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p]),
     "saltern_score": (c_int32, [c_void_p, c_void_p, c_int32, c_void_p, c_void_p]),
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from saltern.backends.cpu.abi import GATINGS, Op
 from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Weight
-from saltern.backends.ops import Clamped, Gating, Rope
+from saltern.backends.ops import Clamped, Gather, Gating, Rope
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,9 +25,10 @@ class RecordedCall:
     source: Buffer | None = None
     add: Buffer | None = None
     matrix: PackedMatrix | None = None
-    vector: PackedVector | Rope | None = None
+    vector: PackedVector | Rope | Gather | None = None
     query_norm: PackedVector | None = None
     key_norm: PackedVector | None = None
+    rows: int = 0  # of its output, in a tower
     layer: int = 0
     window: int = 0
     variant: int = 0

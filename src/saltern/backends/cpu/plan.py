@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import itertools
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from saltern.backends.cpu import abi
 from saltern.backends.cpu.calls import Buffer
 from saltern.backends.cpu.recorder import Recorder
 from saltern.backends.cpu.weights import Weight
-from saltern.backends.ops import Rope
+from saltern.backends.ops import Gather, Rope
 from saltern.backends.runner import Capacity
 
 _OVERREAD_BYTES = 64  # a kernel may load, then mask, one vector past a buffer's end
@@ -25,11 +26,11 @@ class BufferLayout:
 
 class Plan:
     def __init__(self, recorder: Recorder, kernels: ctypes.CDLL) -> None:
-        self._calls = recorder.calls
+        self.calls = recorder.calls
         self._layers = recorder.layers
         self._vocab_size, self._token_types = recorder.vocab_size, recorder.token_types
         self._positions, self._routing = recorder.positions, recorder.routing
-        self.weights = list(dict.fromkeys(w for call in self._calls for w in call.weights))
+        self.weights = list(dict.fromkeys(w for call in self.calls for w in call.weights))
         sizes = (weight.size_bytes(kernels) for weight in self.weights)
         *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
         self._weight_offsets: dict[Weight, int] = dict(zip(self.weights, offsets, strict=True))
@@ -37,14 +38,16 @@ class Plan:
             rope: (ctypes.c_float * len(rope.frequencies))(*rope.frequencies)
             for rope in dict.fromkeys(layer.rope for layer in self._layers if layer.rope)
         }
+        gathers = (call.vector for call in self.calls if isinstance(call.vector, Gather))
+        self._taps = {each: array("i", itertools.chain(*each.taps)) for each in gathers}
 
     def shape(self, threads: int, capacity: Capacity | None = None) -> abi.Shape:
         attention, positions = self._layers[0], self._positions
-        windows = [call.window for call in self._calls if call.window]
+        windows = [call.window for call in self.calls if call.window]
         shape = abi.Shape(
             threads=threads,
             vocab_size=self._vocab_size,
-            max_inputs=max(call.matrix.inputs for call in self._calls if call.matrix),
+            max_inputs=max(call.matrix.inputs for call in self.calls if call.matrix),
             layers=len(self._layers) - len(windows) if attention.causal else 0,  # of the KV cache
             window_layers=len(windows),
             window=max(windows, default=0),
@@ -55,6 +58,7 @@ class Plan:
             token_types=self._token_types,
             learned_positions=positions.table.shape[0] if positions else 0,
             first_position=positions.first if positions else 0,
+            tower=self.calls[0].op == abi.Op.INPUT,
         )
         if self._routing:
             shape.experts, shape.chosen, shape.renormalize = self._routing
@@ -67,34 +71,35 @@ class Plan:
 
     def buffers(self, capacity: Capacity) -> BufferLayout:
         """A buffer's memory passes to a later one of the same size, once its last reader ran."""
-        last_reader = {read: call for call in self._calls for read in (call.source, call.add)}
+        last_reader = {read: call for call in self.calls for read in (call.source, call.add)}
         free: defaultdict[int, list[int]] = defaultdict(list)
         offsets: dict[Buffer, int] = {}
+        sizes: dict[Buffer, int] = {}
         total_bytes = 0
 
-        def size_bytes(buffer: Buffer) -> int:
-            rows = capacity.max_wanted if buffer.wanted_only else capacity.max_rows
-            return 4 * rows * buffer.fan * abi.padded(buffer.width)
-
-        for call in self._calls:
-            size = size_bytes(call.out)
+        for call in self.calls:
+            out = call.out
+            rows = call.rows or (capacity.max_wanted if out.wanted_only else capacity.max_rows)
+            size = sizes[out] = 4 * rows * out.fan * abi.padded(out.width)
             if not free[size]:
                 free[size].append(total_bytes)
                 total_bytes += size
             offsets[call.out] = free[size].pop()
             for read in dict.fromkeys((call.source, call.add)):
                 if read and last_reader[read] is call:
-                    free[size_bytes(read)].append(offsets[read])
+                    free[sizes[read]].append(offsets[read])
         return BufferLayout(offsets, total_bytes + _OVERREAD_BYTES)
 
     def bind(self, layout: BufferLayout, buffers: int, weights: int) -> ctypes.Array[abi.Call]:
         """Make the native calls, given two base addresses. They borrow memory from this plan."""
 
-        def address(part: Buffer | Weight | Rope | None) -> int | None:
+        def address(part: Buffer | Weight | Rope | Gather | None) -> int | None:
             if isinstance(part, Buffer):
                 return buffers + layout.offsets[part]
             if isinstance(part, Rope):
                 return ctypes.addressof(self._frequencies[part])
+            if isinstance(part, Gather):
+                return self._taps[part].buffer_info()[0]
             return None if part is None else weights + self._weight_offsets[part]
 
         calls = [
@@ -110,17 +115,18 @@ class Plan:
                 layer=call.layer,
                 window=call.window,
                 variant=call.variant,
+                rows=call.rows,
                 epsilon=call.epsilon,
                 scale=call.scale,
                 limit=call.limit,
             )
-            for call in self._calls
+            for call in self.calls
         ]
         return (abi.Call * len(calls))(*calls)
 
     def fingerprint(self, weights_digest: bytes) -> str:
         """Covers all that decides a result's bits, and nothing that does not."""
-        numbers = {call.out: number for number, call in enumerate(self._calls)}
+        numbers = {call.out: number for number, call in enumerate(self.calls)}
         structure = [
             (
                 (int(call.op), call.out.width, call.window, call.epsilon)
@@ -130,7 +136,7 @@ class Plan:
                 [self._weight_offsets[weight] for weight in call.weights],
                 int(call.matrix.format) if call.matrix else None,
             )
-            for call in self._calls
+            for call in self.calls
         ]
         frequencies = [bytes(values) for values in self._frequencies.values()]
         facts: tuple[object, ...] = (abi.ARITHMETIC_VERSION, weights_digest, structure, frequencies)
@@ -140,4 +146,6 @@ class Plan:
         elif all(2 * len(rope.frequencies) != head_dim for rope in self._frequencies):
             facts += (head_dim, "unrotated")  # since no frequencies imply the size of a head
         facts += self._routing or ()
+        if rows := self.calls[0].rows:
+            facts += (rows, list(self._taps))
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -9,27 +9,37 @@ import numpy.typing as npt
 
 from saltern.backends.cpu import abi
 from saltern.backends.cpu.library import ThreadPool
+from saltern.backends.cpu.media_encoder import CpuMediaEncoder, TowerPlan
 from saltern.backends.cpu.plan import Plan
 from saltern.backends.cpu.runtime import Runtime, check_status
 from saltern.backends.cpu.weight_cache import MappedWeights
 from saltern.backends.runner import Capacity, Draw, Score, Slice
+from saltern.contracts.errors import EngineError
 from saltern.contracts.request import TokenScore
 
 
 class CpuRunner:
-    media_encoder = None
-
     def __init__(
-        self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        pool: ThreadPool,
+        weights: MappedWeights,
+        tower: TowerPlan | None = None,
     ) -> None:
-        self.fingerprint = plan.fingerprint(weights.digest)
+        self.fingerprint = plan.fingerprint(
+            tower.digest(weights.digest) if tower else weights.digest
+        )
+        self.media_encoder = CpuMediaEncoder(tower, pool, weights) if tower else None
         self._kernels = pool.kernels
         self._capacity = capacity
         self._runtime = Runtime(plan, capacity, pool, weights)
         self._vocab_size = self._runtime.width
+        self._hidden = plan.calls[0].out.width
 
     def forward(self, slices: Sequence[Slice]) -> None:
-        packed = b"".join([_pack_slice(piece) for piece in slices])
+        tables = [self._row_addresses(piece) if piece.embedded else None for piece in slices]
+        packed = b"".join(map(_pack_slice, slices, tables))
         check_status(
             self._kernels.saltern_forward(self._runtime.address, packed, len(slices)), "slice"
         )
@@ -85,13 +95,30 @@ class CpuRunner:
             np.copyto(kv.block(block), np.frombuffer(data, np.uint8))
 
     def release(self, *, thorough: bool) -> None:
+        if self.media_encoder:
+            self.media_encoder.release()
         self._runtime.release(thorough=thorough)
 
     def restore(self) -> None:
         self._runtime.restore()
 
     def close(self) -> None:
+        if self.media_encoder:
+            self.media_encoder.close()
         self._runtime.close()
+
+    def _row_addresses(self, piece: Slice) -> npt.NDArray[np.intp]:
+        """Where each row's embedding lies, or 0 for a token."""
+        addresses = np.zeros(max(piece.stop - piece.start, 0), np.intp)
+        for position, rows in piece.embedded:
+            first, count = position - piece.start, len(rows)
+            form = (rows.dtype, rows.shape[1:], rows.strides[1:])
+            if form != (np.float32, (self._hidden,), (4,)):
+                raise EngineError(f"Embedded rows must each be {self._hidden} adjacent float32s.")
+            if not 0 <= first <= len(addresses) - count:
+                raise EngineError("Embedded rows must lie within their slice.")
+            addresses[first : first + count] = rows.ctypes.data + rows.strides[0] * np.arange(count)
+        return addresses
 
     def _pack_draw(self, draw: Draw) -> bytes:
         sampling, bias = draw.sampling, draw.bias
@@ -122,11 +149,10 @@ class CpuRunner:
         )
 
 
-def _pack_slice(piece: Slice) -> bytes:
+def _pack_slice(piece: Slice, embedded: npt.NDArray[np.intp] | None) -> bytes:
     tokens, token_count = piece.tokens.buffer_info()
     blocks, block_count = piece.blocks.buffer_info()
     recent, recent_count = piece.window_blocks.buffer_info() if piece.window_blocks else (0, 0)
-    start, stop = piece.start, piece.stop
-    return abi.SLICE.pack(
-        tokens, blocks, 0, recent, token_count, block_count, start, stop, piece.wanted, recent_count
-    )
+    rows = 0 if embedded is None else embedded.ctypes.data
+    counts = (token_count, block_count, piece.start, piece.stop, piece.wanted, recent_count)
+    return abi.SLICE.pack(tokens, blocks, 0, recent, rows, *counts)

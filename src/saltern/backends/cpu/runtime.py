@@ -34,19 +34,26 @@ class KvBlocks:
 
 class Runtime:
     def __init__(
-        self, plan: Plan, capacity: Capacity, pool: ThreadPool, weights: MappedWeights
+        self,
+        plan: Plan,
+        capacity: Capacity,
+        pool: ThreadPool,
+        weights: MappedWeights,
+        first_byte: int = 0,
     ) -> None:
+        """The plan's weights lie in `weights` from `first_byte` on."""
         kernels, shape = pool.kernels, plan.shape(pool.threads, capacity)
         layout = plan.buffers(capacity)
         buffers = zeroed_pages(layout.size_bytes)
         workspace = zeroed_pages(kernels.saltern_workspace_bytes(ctypes.byref(shape)))
         blocks = KvBlocks(shape, kernels.saltern_kv_bytes_per_token(ctypes.byref(shape)))
         kv = blocks.pages
-        calls = plan.bind(layout, buffers.address, weights.pages.address)
+        calls = plan.bind(layout, buffers.address, weights.pages.address + first_byte)
         self.width: int = calls[-1].out_width
         self._pool = pool
         self._weights: MappedWeights | None = weights
         self._scratch = [buffers, kv]  # not the workspace, in which the runtime itself lies
+        self._inputs_address: int = calls[0].out
         self._outputs_address: int = calls[-1].out
         self._address: int = kernels.saltern_runtime(
             ctypes.byref(shape), pool.address, calls, len(calls), kv.address, workspace.address
@@ -63,11 +70,13 @@ class Runtime:
     def outputs(self, first: int, count: int) -> npt.NDArray[np.float32]:
         """Copy some rows of the last step's result."""
         self.check_open()
-        stride = abi.padded(self.width)
-        address = self._outputs_address + 4 * first * stride
-        floats = (ctypes.c_float * (count * stride)).from_address(address)
-        rows = np.frombuffer(memoryview(floats), np.float32)
-        return rows.reshape(count, stride)[:, : self.width].copy()
+        address = self._outputs_address + 4 * first * abi.padded(self.width)
+        return _rows_at(address, count, self.width).copy()
+
+    def write_inputs(self, rows: npt.NDArray[np.float32]) -> None:
+        """Fill a tower's first buffer, whose shape the rows have."""
+        self.check_open()
+        np.copyto(_rows_at(self._inputs_address, *rows.shape), rows)
 
     def release(self, *, thorough: bool) -> None:
         for pages in self._scratch:
@@ -87,6 +96,11 @@ class Runtime:
         self._pool.close()
         self._borrowed, self._weights, self._scratch = [], None, []
         self.kv = None
+
+
+def _rows_at(address: int, count: int, width: int) -> npt.NDArray[np.float32]:
+    floats = (ctypes.c_float * (count * abi.padded(width))).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(count, -1)[:, :width]
 
 
 def check_status(status: int, subject: str) -> None:

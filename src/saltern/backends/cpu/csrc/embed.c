@@ -40,6 +40,10 @@ void embed_rows(const void *context, int begin, int end, int thread) {
     int token = job->runtime->rows[row].token, lane = token % LANES;
     const char *panel = call->matrix + token / LANES * panel_bytes(call->format, call->out_width);
     float *out = out_row(call, row);
+    if (job->runtime->rows[row].embedded) {
+      memcpy(out, job->runtime->rows[row].embedded, call->out_width * sizeof *out);
+      continue;
+    }
     if (is_blocks(call->format))
       read_blocks(call->format, panel, lane, call->out_width, out);
     else

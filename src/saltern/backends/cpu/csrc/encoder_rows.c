@@ -1,4 +1,4 @@
-// The small operations of encoders and GPT-2: learned positions, types, layer norm and pooling.
+// The small operations of encoders and GPT-2: positions, types, gathers, layer norm and pooling.
 #include "runtime.h"
 
 // A table's rows are not padded.
@@ -17,6 +17,19 @@ void add_position_rows(const void *context, int begin, int end, int thread) {
 void add_type_rows(const void *context, int begin, int end, int thread) {
   const struct job *job = context;
   for (int row = begin; row < end; row++) add_entry(job->call, row, job->runtime->rows[row].type);
+}
+
+void gather_rows(const void *context, int begin, int end, int thread) {
+  const struct call *call = ((const struct job *)context)->call;
+  const int width = call->in_width, count = call->out_width / width;
+  const int step = call->variant ? count : 1;
+  for (int row = begin; row < end; row++)
+    for (int tap = 0; tap < count; tap++) {
+      const int from = ((const int32_t *)call->vector)[row * count + tap];
+      const float *in = from < 0 ? NULL : in_row(call, from);
+      float *restrict out = out_row(call, row) + (call->variant ? tap : tap * width);
+      for (int i = 0; i < width; i++) out[i * step] = in ? in[i] : 0;
+    }
 }
 
 // The mean is taken off before squaring, or a large one would cancel the variance away.

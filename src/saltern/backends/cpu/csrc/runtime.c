@@ -140,7 +140,7 @@ static bool slice_fits(const struct runtime *runtime, const struct slice *slice)
 
 static bool step_fits(const struct runtime *runtime, const struct slice *slices, int count) {
   const struct shape *shape = &runtime->shape;
-  if (count > shape->max_slices) return false;
+  if (shape->tower || count > shape->max_slices) return false;
   int64_t rows = 0, wanted = 0;
   for (const struct slice *slice = slices; slice < slices + count; slice++) {
     if (!slice_fits(runtime, slice)) return false;
@@ -161,6 +161,7 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
         runtime->wanted_rows[runtime->wanted_count++] = runtime->row_count;
       runtime->rows[runtime->row_count++] = (struct row){
           .blocks = {slice->blocks, slice->window_blocks},
+          .embedded = slice->embedded ? slice->embedded[position - slice->start] : NULL,
           .token = token,
           .position = position,
           .type = slice->types ? slice->types[position] : 0,
@@ -173,6 +174,7 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
 
 static void run_call(const struct runtime *runtime, const struct call *call) {
   struct job job = {runtime, call, call->wanted_only ? runtime->wanted_count : runtime->row_count};
+  if (runtime->shape.tower) job.rows = call->rows;
   if (job.rows == 0) return;
   switch ((enum op)call->op) {
     case OP_EMBED: for_each_row(&job, embed_rows); break;
@@ -187,6 +189,9 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_POOL: for_each_row(&job, pool_rows); break;
     case OP_SOFT_CAP: for_each_row(&job, soft_cap_rows); break;
     case OP_FULL_ATTENTION: run_full_attention(&job); break;
+    case OP_INPUT: break;
+    case OP_GATHER: for_each_row(&job, gather_rows); break;
+    case OP_TILE_ATTENTION: run_full_attention(&job); break;
     case OP_EXPERT_GLU: run_expert_glu(&job); break;
     case OP_EXPERT_LINEAR: run_expert_linear(&job); break;
     case OP_MIX: for_each_row(&job, mix_rows); break;
@@ -203,5 +208,17 @@ int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int
   for (int reach = 0; reach < REACHES; reach++)
     if (runtime->caches[reach].layers) plan_attention(runtime, reach, slices, count);
   for (int i = 0; i < runtime->call_count; i++) run_call(runtime, &runtime->calls[i]);
+  return 0;
+}
+
+int32_t saltern_run_stage(struct runtime *runtime, int32_t begin, int32_t end) {
+  if (!runtime->shape.tower || begin < 0 || begin > end || end > runtime->call_count) return -1;
+  fesetenv(FE_DFL_ENV);
+  for (int i = begin; i < end; i++) {
+    for (int row = 0; row < runtime->calls[i].rows; row++)
+      runtime->rows[row] =
+          (struct row){.position = row, .learned_position = row, .length = runtime->calls[i].rows};
+    run_call(runtime, &runtime->calls[i]);
+  }
   return 0;
 }

@@ -41,6 +41,7 @@ INLINE int first_seen(const struct shape *shape, enum reach reach, int position)
 // One token of the step.
 struct row {
   const int32_t *blocks[REACHES];
+  const float *embedded;  // a media encoder's row, in place of the token; or NULL
   int32_t token, position;
   int32_t type, learned_position;
   int32_t length;                                    // of its slice's sequence so far
@@ -170,7 +171,7 @@ void plan_attention(struct runtime *runtime, enum reach reach, const struct slic
                     int count);
 
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
-task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows;
+task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows, gather_rows;
 void run_product(const struct job *job);
 void run_expert_glu(const struct job *job);
 void run_expert_linear(const struct job *job);

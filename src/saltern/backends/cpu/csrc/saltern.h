@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 9 };
+enum { ABI_VERSION = 10 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -53,6 +53,10 @@ enum op {
   OP_EXPERT_GLU,  // also routes the rows, by the logits in `add`
   OP_EXPERT_LINEAR,
   OP_MIX,
+  // Only in a tower.
+  OP_INPUT,  // does nothing: the caller has written its rows
+  OP_GATHER,
+  OP_TILE_ATTENTION,
 };
 
 enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
@@ -76,14 +80,17 @@ struct call {
   const float *add;
   const char *matrix;  // packed
   // linear: the bias; rms_norm: the weight; layer_norm: the weight, then the bias, each in whole
-  // vectors; angles: the frequencies; add_positions, add_types: the table; attention: the sinks
+  // vectors; angles: the frequencies; add_positions, add_types: the table; attention: the sinks;
+  // gather: each row's taps, as int32
   const float *vector;
   const float *query_norm, *key_norm;
   int32_t op, format;
   int32_t in_width, out_width, add_width;
   int32_t wanted_only;    // runs on the wanted rows, not on all
   int32_t layer, window;  // layers with a window are numbered apart from those without
-  int32_t variant;        // linear: the activation; glu, gate: the gating; pool: the pooling
+  int32_t variant;        // linear: the activation; glu, gate: the gating; pool: the pooling;
+                          // gather: whether to interleave
+  int32_t rows;           // in a tower, those of `out`
   float epsilon;
   // embed, angles: of the results; attention: of the scores, besides 1 / sqrt(head_dim);
   // a clamped gating: its alpha
@@ -104,12 +111,15 @@ struct shape {
   int32_t window_layers, window_blocks;
   int32_t window;                        // the widest
   int32_t experts, chosen, renormalize;  // as in ops.py's Experts, or 0
+  int32_t tower;                         // the model is a media encoder; see saltern_run_stage
 };
 
 struct slice {
   const int32_t *tokens, *blocks;
   const int32_t *types;          // one per token, or NULL for zeros
   const int32_t *window_blocks;  // entries before the first row's window are not read
+  // NULL, or for each row from `start` on NULL or the floats that stand for its token's embedding
+  const float *const *embedded;
   int32_t token_count, block_count;
   int32_t start, stop, wanted, window_block_count;
 };
@@ -169,6 +179,8 @@ EXPORT struct runtime *saltern_runtime(const struct shape *shape, struct pool *p
 
 // These return 0, or -1 without doing anything if a count or an index is out of range.
 EXPORT int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int32_t count);
+// Runs a tower's calls from `begin` to `end`, on the one input that its first call's rows hold.
+EXPORT int32_t saltern_run_stage(struct runtime *runtime, int32_t begin, int32_t end);
 EXPORT int32_t saltern_sample(struct runtime *runtime, const struct draw *draws, int32_t count,
                               int32_t *tokens);
 EXPORT int32_t saltern_score(struct runtime *runtime, struct score *scores, int32_t count,
