@@ -16,7 +16,7 @@ from saltern.formats.gguf_files import read_gguf
 from saltern.formats.hub import find_model
 from saltern.formats.tensor import ITEM_BYTES
 from saltern.models.registry import build_model
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 from tests.formats.samples.make import SAMPLES, SAMPLES_FOLDER
 from tests.gguf_writing import gguf_name, row_order, write_gguf

@@ -4,7 +4,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.served import ServedModel
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 from tests.frontends.replay import ReplayEngine
 from tests.tiny import SMOL_VOCAB_SIZE

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
-from saltern.text.chat import ChatTemplate, load_chat_template
+from saltern.text.chat import ChatTemplate
+from saltern.text.chat_files import load_chat_template
 from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import TokenLimit
 from tests.text.folders import edit_json, load, make_sentencepiece, texts

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from tokenizers import pre_tokenizers
 
 from saltern.contracts.errors import ModelError
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 from tests.gguf_writing import (

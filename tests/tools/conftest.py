@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from saltern import LLM
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from tests.tools.families import FAMILIES, FIRST_SPARE, SPECIAL
 
 

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.limits import MAX_VIDEO_FRAMES
 from saltern.contracts.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -418,6 +419,18 @@ class ModelOptions(Options):
         OneOf(("auto", "none")),
         "Model",
         "auto takes sampling defaults from the model's generation_config.json",
+    )
+    image_detail: str = _option(
+        "auto",
+        OneOf(("auto", "low", "high")),
+        "Model",
+        "unless a request says: low makes an image one tile, high splits it, auto asks the model",
+    )
+    video_frames: int | None = _option(
+        None,
+        Count(most=MAX_VIDEO_FRAMES),
+        "Model",
+        "the most frames taken from a video, unless a request says (default: the model's own)",
     )
     allowed_media_domains: tuple[str, ...] | None = _option(
         None, Domains(), "Access", "hosts that media URLs may name (default: inline media only)"

@@ -30,6 +30,9 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     INDEX,
 )
 _NAME = r"\w([\w.-]{0,94}\w)?"

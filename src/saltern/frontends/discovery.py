@@ -66,7 +66,8 @@ def model_facts(model: ServedModel, model_id: str) -> Facts:
             "supports_prefix_cache_bypass": True,
         },
         "supports_lora": False,
-        "supports_multimodal": False,
+        "supports_multimodal": model.info.media is not None,
+        "extra": {"modalities": model.modalities},
         "tool_call_parser": template.tool_call_parser if template else "",
         "reasoning_parser": template.reasoning_parser if template else "",
     }

@@ -2,27 +2,33 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from saltern.contracts.client import EngineClient, EngineInfo, Health, wrong_kind
 from saltern.contracts.control import EngineControl
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.limits import MAX_PRIORITY, MAX_TOKENIZED, MIN_PRIORITY
+from saltern.contracts.media import Media
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.formats.media.reader import MediaReader
 from saltern.frontends.collector import Collector
 from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.truncation import Truncation
+from saltern.frontends.vision import Vision
 from saltern.text.chat import ChatTemplate
 from saltern.text.conversation import Conversation
 from saltern.text.parsers.markup import ReplyPlan
 from saltern.text.parsers.parser import ReplyParser
 from saltern.text.tokenizer import Tokenizer, TokenLimit
+from saltern.text.vision.parts import MediaPart
+from saltern.text.vision.slots import first_part
 
 Update = tuple[RequestOutput, CompletionOutput | None]
 """A request's one growing output, with the choice that just changed. None means accepted."""
@@ -40,7 +46,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServedModel:
-    """`encode_prompt`, `encode_chat` and `prepare` block, and start no work in the engine."""
+    """The calls that make prompts and jobs block, and start no work in the engine."""
 
     name: str
     engine: EngineClient
@@ -52,6 +58,22 @@ class ServedModel:
     defaults: SamplingParams
     encoder: ServedEncoder | None = None  # unless the model is a generator
     eos_token_ids: tuple[int, ...] = ()
+    reader: MediaReader = field(default_factory=MediaReader)
+    vision: Vision | None = None  # if the model takes images
+
+    @property
+    def modalities(self) -> list[str]:
+        """What the model takes as input."""
+        return ["text", *(self.info.media.modalities if self.info.media else ())]
+
+    def within(
+        self, tenant: str | None, cache_salt: object, reserve: Callable[[int], None] | None = None
+    ) -> "ServedModel":
+        """The same model, for a caller whose decoded files are kept apart from all others."""
+        if self.vision is None:
+            return self
+        owner = tenant, str(cache_salt or "")
+        return replace(self, vision=replace(self.vision, owner=owner, reserve=reserve))
 
     def require_encoder(self) -> ServedEncoder:
         if self.encoder is None:
@@ -76,18 +98,41 @@ class ServedModel:
         limit.check(len(tokens), param="prompt")
         return tokens
 
+    def media_prompt(
+        self,
+        prompt: str | Sequence[int],
+        parts: Sequence[MediaPart],
+        *,
+        param: str,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> Prompt:
+        """A prompt with a placeholder for each of `parts`. `options` go to `Vision.plain`."""
+        if self.vision is None:
+            raise self._unseen(parts[0])
+        limit = self._limit(max_tokens)
+        if not isinstance(prompt, str):
+            prompt = self._checked_prompt(prompt, limit, param)
+        return self.vision.plain(prompt, parts, limit, param=param, **options)
+
     @property
     def thinks(self) -> bool:
         """Whether a conversation may set `enable_thinking` to true."""
         return self.chat_template is not None and self.chat_template.thinks
 
     def encode_chat(
+        self, messages: Conversation | Sequence[Mapping[str, Any]], **options: Any
+    ) -> list[int]:
+        """The tokens of `chat_prompt`. No image is decoded past its header."""
+        return self.chat_prompt(messages, **options).tokens
+
+    def chat_prompt(
         self,
         messages: Conversation | Sequence[Mapping[str, Any]],
         *,
         max_tokens: int | None = None,
         **options: Any,
-    ) -> list[int]:
+    ) -> Prompt:
         """The prompt of `prepare_chat`. It must fit the context, or `max_tokens` if that is given.
 
         `options` are other fields of `Conversation`.
@@ -101,17 +146,21 @@ class ServedModel:
                 "Send a plain prompt, or start with --chat-template.",
                 param="messages",
             )
-        limit = self._limit(max_tokens)
-        tokens = self.chat_template.encode(replace(messages, **options), limit=limit)
+        limit, conversation = self._limit(max_tokens), replace(messages, **options)
+        if self.vision is not None:
+            return self.vision.chat(self.chat_template, conversation, limit)
+        if part := first_part(conversation.messages):
+            raise self._unseen(part)
+        tokens = self.chat_template.encode(conversation, limit=limit)
         limit.check(len(tokens), param="messages")
-        return tokens
+        return Prompt(tokens)
 
     def prepare_chat(
         self,
         conversation: Conversation,
         params: SamplingParams,
         *,
-        prompt: Sequence[int] | None = None,
+        prompt: Prompt | Sequence[int] | None = None,
         truncation: Truncation | None = None,
         **settings: Any,
     ) -> Job:
@@ -121,21 +170,23 @@ class ServedModel:
         `prepare`.
         """
         if prompt is None and truncation is not None:
-            prompt = truncation.cut(self.encode_chat(conversation, max_tokens=MAX_TOKENIZED))
+            prompt = self.chat_prompt(conversation, max_tokens=MAX_TOKENIZED).truncated(truncation)
         elif prompt is None:
-            prompt = self.encode_chat(conversation)
+            prompt = self.chat_prompt(conversation)
         plan = ReplyPlan(params)
         if self.chat_template is not None:
-            plan = self.chat_template.plan_reply(conversation, prompt, params)
+            tokens = prompt.tokens if isinstance(prompt, Prompt) else prompt
+            plan = self.chat_template.plan_reply(conversation, tokens, params)
         job = self.prepare(prompt, plan.params, **{"prompt_param": "messages", **settings})
         return replace(job, new_parser=plan.new_parser)
 
     def prepare(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt | Sequence[int],
         params: SamplingParams,
         *,
         request_id: str,
+        media: tuple[Media, ...] = (),
         cache_salt: str | None = None,
         tenant: Tenant | None = None,
         priority: int = 0,
@@ -146,9 +197,10 @@ class ServedModel:
         """Check a request and fill in its defaults.
 
         `default_max_tokens` applies if neither the request nor the model sets a length. None means
-        the rest of the context.
+        the rest of the context. A `Prompt` brings its own media, which is decoded after all checks.
         """
-        tokens = self._checked_prompt(prompt, self._limit(None), prompt_param)
+        given = prompt.tokens if isinstance(prompt, Prompt) else prompt
+        tokens = self._checked_prompt(given, self._limit(None), prompt_param)
         if not tokens:
             raise InvalidRequest(f"{prompt_param} must not be empty", param=prompt_param)
         Namespace(cache_salt=cache_salt)  # checks it
@@ -168,6 +220,7 @@ class ServedModel:
             prompt=tuple(tokens),
             sampling=sampling,
             n=best_of,
+            media=media,
             cache_salt=cache_salt,
             tenant=tenant,
             priority=priority,
@@ -175,6 +228,8 @@ class ServedModel:
         job = Job(request=request, n=n, logprobs=params.logprobs is not None)
         if stream:
             _check_streamable(job)
+        if isinstance(prompt, Prompt) and (decoded := prompt.media()):
+            return replace(job, request=replace(request, media=decoded))
         return job
 
     async def run(self, job: Job) -> AsyncGenerator[Update, None]:
@@ -213,6 +268,12 @@ class ServedModel:
             return health
         encoder = None if self.encoder is None else self.encoder.client
         return await probe(self.engine, self.monitor, encoder)
+
+    def _unseen(self, part: MediaPart) -> InvalidRequest:
+        return part.refusal(
+            f"is {part.noun}, but {self.name} takes only {' and '.join(self.modalities)}. Leave it "
+            "out, or serve a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct"
+        )
 
     def _limit(self, max_tokens: int | None) -> TokenLimit:
         if max_tokens is None:

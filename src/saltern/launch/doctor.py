@@ -17,7 +17,7 @@ from saltern.launch.progress import show_progress
 from saltern.launch.wiring import plan_backend, plan_disk
 from saltern.models.encoder import Encoder
 from saltern.models.registry import build_encoder, build_model, is_encoder
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 
 

@@ -1,20 +1,26 @@
 """Puts a tokenizer and a template in front of an engine, which may be in another process."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineClient, EngineInfo
 from saltern.contracts.control import EngineControl
 from saltern.contracts.encoding import EncoderClient
+from saltern.contracts.errors import InvalidOption
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.sampling import model_defaults
+from saltern.formats.media.reader import MediaReader
 from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.served import ServedModel
+from saltern.frontends.vision import Vision
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, read_facts
 from saltern.text.chat import ChatTemplate
 from saltern.text.tokenizer import Tokenizer
+from saltern.text.vision.registry import load_processor
 from saltern.transport.resuming import ResumingEngine
 
 
@@ -35,6 +41,7 @@ def serve_model(
             tool_call_parser=manifest.tool_call_parser,
             reasoning_parser=manifest.reasoning_parser,
         )
+    reader = MediaReader(allowed_domains=manifest.allowed_media_domains)
     return ServedModel(
         name=manifest.name,
         engine=engine,
@@ -46,6 +53,26 @@ def serve_model(
         defaults=model_defaults(manifest.generation_config),
         encoder=None if encoder is None else _serve_encoder(manifest, tokenizer, info, encoder),
         eos_token_ids=tuple(manifest.eos_token_ids),
+        reader=reader,
+        vision=_serve_vision(manifest, tokenizer, info, reader),
+    )
+
+
+def _serve_vision(
+    manifest: Manifest, tokenizer: Tokenizer, info: EngineInfo, reader: MediaReader
+) -> Vision | None:
+    if manifest.processor is None or info.media is None:
+        return None
+    processor = load_processor(Path(manifest.source), manifest.processor)
+    choices = processor.defaults.with_detail(manifest.image_detail)
+    with suppress(InvalidOption):  # without the extra, each image is refused
+        reader.warm()
+    return Vision(
+        processor=processor,
+        shape=info.media,
+        choices=replace(choices, most_frames=manifest.video_frames or choices.most_frames),
+        tokenizer=tokenizer,
+        reader=reader,
     )
 
 

@@ -237,11 +237,14 @@ class LLM:
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or a list of them. Always returns a list."""
         self._check_generator()
         batch = _batch(messages, "messages", single=not _holds(messages, list, tuple))
-        jobs = []
+        jobs, owner = [], _tenant(tenant)
+        served = self.served.within(None if owner is None else owner.name, cache_salt)
         for history, each in zip(batch, _spread(params, len(batch)), strict=True):
             conversation = Conversation(
                 messages=history,
@@ -254,13 +257,15 @@ class LLM:
                 continue_final_message=continue_final_message,
                 allow_special_tokens=allow_special_tokens,
                 chat_template_kwargs=chat_template_kwargs,
+                mm_processor_kwargs=mm_processor_kwargs,
+                media_io_kwargs=media_io_kwargs,
             )
-            job = self.served.prepare_chat(
+            job = served.prepare_chat(
                 conversation,
                 each,
                 request_id=_new_id(),
                 cache_salt=cache_salt,
-                tenant=_tenant(tenant),
+                tenant=owner,
                 priority=priority,
             )
             jobs.append(job)
@@ -346,6 +351,7 @@ class LLM:
             self._shutdown_started = True
         self._hosted.stop(_why_stopped(error))
         self._hosted.wait()
+        self.served.reader.close()
         atexit.unregister(self.shutdown)
 
     def _check_open(self) -> None:

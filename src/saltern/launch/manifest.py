@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from saltern.contracts.client import EngineInfo
 
 
@@ -21,6 +23,10 @@ class Manifest:
     tool_call_parser: str | None = None  # None is found from the template
     reasoning_parser: str | None = None
     generation_config: Mapping[str, Any]  # empty if it is turned off
+    processor: str | None = None  # the model type, if a processor of images is registered for it
+    image_detail: str = "auto"
+    video_frames: int | None = None
+    allowed_media_domains: tuple[str, ...] = ()
     encoder: bool = False
     lower_case: bool = False  # of an encoder's texts, like the next
     prompt: str = ""  # goes before each
@@ -34,4 +40,4 @@ def write_facts(path: Path, facts: Manifest | EngineInfo) -> None:
 
 
 def read_facts(path: Path, kind: type[_Facts]) -> _Facts:
-    return kind(**json.loads(path.read_text()))
+    return msgspec.convert(json.loads(path.read_text()), kind)

@@ -21,6 +21,7 @@ from saltern.contracts.sampling import SamplingParams, model_defaults
 from saltern.formats.checkpoint import GENERATION_CONFIG, Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model
 from saltern.formats.json_file import read_json
+from saltern.formats.media.reader import require_extra
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, write_facts
 from saltern.launch.parent import Parent, unwinding_on_sigterm
@@ -33,8 +34,9 @@ from saltern.models.registry import (
     takes_media,
 )
 from saltern.models.rope import MAX_POSITIONS
-from saltern.text.chat import load_chat_template
+from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer
+from saltern.text.vision.registry import PROCESSORS, check_processor, load_processor
 
 logger = logging.getLogger(__name__)
 
@@ -120,8 +122,32 @@ def prepare_text(
         tool_call_parser=model_options.tool_call_parser,
         reasoning_parser=model_options.reasoning_parser,
         generation_config=_generation_config(checkpoint, model_options),
+        processor=_processor(name, checkpoint, tokenizer, model_options),
+        image_detail=model_options.image_detail,
+        video_frames=model_options.video_frames,
+        allowed_media_domains=tuple(model_options.allowed_media_domains or ()),
     )
     return Prepared(manifest=manifest, checkpoint=checkpoint, tokenizer=tokenizer)
+
+
+def _processor(
+    name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, options: ModelOptions
+) -> str | None:
+    model_type = str(checkpoint.config.get("model_type"))
+    if model_type not in PROCESSORS:
+        if options.image_detail != "auto" or options.video_frames is not None:
+            raise InvalidOption(
+                f"--image-detail and --video-frames need a vision model, and {name} is not one. "
+                "Leave them unset."
+            )
+        return None
+    processor = load_processor(checkpoint.folder, model_type)
+    check_processor(checkpoint.folder, checkpoint.config, processor, tokenizer)
+    try:
+        require_extra()
+    except InvalidOption as error:
+        logger.warning("Images and video will be refused. %s", error)
+    return model_type
 
 
 def _prepare_encoder(

@@ -11,6 +11,7 @@ from typing import cast
 
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption, ModelError, SalternError
+from saltern.contracts.limits import MAX_ROUTED_TILE_BYTES
 from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.gguf_files import has_gguf_name
@@ -169,6 +170,9 @@ class RoutedServer(HttpServer):
     def _open(self, prepared: Prepared, name: str, info: EngineInfo) -> None:
         manifest, engine = dataclasses.replace(prepared.manifest, name=name), self.engine
         model = serve_model(manifest, prepared.tokenizer, info, engine, engine, engine, None)
+        if model.vision is not None:
+            vision = dataclasses.replace(model.vision, max_tile_bytes=MAX_ROUTED_TILE_BYTES)
+            model = dataclasses.replace(model, vision=vision)
         self._shown["served_model_name"] = name
         self.gate.open(self._context(model))
 

@@ -1,19 +1,16 @@
-"""Finds a model's chat template, and turns conversations into token ids with it."""
+"""Turns conversations into token ids with a model's chat template."""
 
-import codecs
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError, meta
+from jinja2 import meta
 
-from saltern.contracts.errors import InvalidOption, InvalidRequest, ModelError
+from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.unicode import well_formed
-from saltern.formats.gguf_files import read_gguf
-from saltern.formats.json_file import read_optional_json
 from saltern.text.conversation import Conversation
 from saltern.text.history import arrangements
 from saltern.text.messages import Message, holds_more_than, map_strings, read_messages
@@ -39,6 +36,16 @@ _RESERVED = frozenset(
     }
 )
 _PROMPT_END_TOKENS = 16  # enough to hold a marker that is spelled out
+
+AsParts = Callable[[str], list[dict[str, str]]]
+_Render = Callable[[Sequence[Message]], str]
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    text: str
+    mark: str | None  # that quotes the caller's text in it, unless special tokens are allowed
+    add_special_tokens: bool
 
 
 class ChatTemplate:
@@ -73,6 +80,18 @@ class ChatTemplate:
 
     def encode(self, conversation: Conversation, *, limit: TokenLimit) -> list[int]:
         """A conversation far longer than `limit` tokens is refused without being tokenized."""
+        return self.tokenize(self.render(conversation, limit=limit))
+
+    def tokenize(self, rendered: Rendered) -> list[int]:
+        text, framed = rendered.text, rendered.add_special_tokens
+        if rendered.mark is None:
+            return self._tokenizer.encode(text, add_special_tokens=framed)
+        return self._tokenizer.encode_quoted(text, rendered.mark, add_special_tokens=framed)
+
+    def render(
+        self, conversation: Conversation, *, limit: TokenLimit, as_parts: AsParts | None = None
+    ) -> Rendered:
+        """`as_parts` makes a list of each message's text, for a template that can read one."""
         if conversation.add_generation_prompt and conversation.continue_final_message:
             raise InvalidRequest(
                 "continue_final_message needs add_generation_prompt to be false",
@@ -93,21 +112,23 @@ class ChatTemplate:
             **extra,
         }
         messages = read_messages(conversation.messages, developer_role=self._knows_developer)
-        messages = self._arrange(self._place_tools(messages, offer, variables), variables, offer)
-        render = self._render_open if conversation.continue_final_message else self._render
-        text = render(messages, variables)
+        as_parts = as_parts if as_parts and self._reads_parts else None
+        render = partial(self._render, variables, as_parts)
+        messages = self._arrange(self._place_tools(messages, offer, render), render, offer)
+        continued = conversation.continue_final_message
+        text = self._render_open(messages, render) if continued else render(messages)
         self._tokenizer.refuse_far_too_long(text, limit, param="messages")
-        framed = conversation.add_special_tokens
         if conversation.allow_special_tokens:
-            return self._tokenizer.encode(text, add_special_tokens=framed)
+            return Rendered(text, None, conversation.add_special_tokens)
 
         mark = new_mark()
         quote = partial(self._tokenizer.quote, mark=mark)
         quoted = map_strings(messages, quote, param="messages")
         quoted_extra = map_strings(extra, quote, param="chat_template_kwargs")
         if quoted != messages or quoted_extra != extra:
-            text = render(quoted, variables | quoted_extra)
-        return self._tokenizer.encode_quoted(text, mark, add_special_tokens=framed)
+            render = partial(self._render, variables | quoted_extra, as_parts)
+            text = self._render_open(quoted, render) if continued else render(quoted)
+        return Rendered(text, mark, conversation.add_special_tokens)
 
     def plan_reply(
         self, conversation: Conversation, prompt: Sequence[int], params: SamplingParams
@@ -128,17 +149,26 @@ class ChatTemplate:
         """The variables that the template reads."""
         return meta.find_undeclared_variables(self._template.environment.parse(self.source))
 
+    @cached_property
+    def _reads_parts(self) -> bool:
+        """One that expects a string fails on a list, or prints it as Python does."""
+        tag = new_mark()
+        message = {"role": "user", "content": [{"type": "text", "text": tag}]}
+        try:
+            text = self._render(self._tokenizer.named_tokens, None, [message])
+        except InvalidRequest:
+            return False
+        return tag in text and "'type'" not in text
+
     def _thinking_variables(self, conversation: Conversation) -> dict[str, Any]:
         if conversation.enable_thinking is None and conversation.reasoning_effort is None:
             return {}
         return thinking_variables(conversation, self._inputs, self._markup.thinking)
 
-    def _place_tools(
-        self, messages: list[Message], offer: Offer, variables: Mapping[str, Any]
-    ) -> list[Message]:
+    def _place_tools(self, messages: list[Message], offer: Offer, render: _Render) -> list[Message]:
         prompted = bool(offer.shown) and not self._markup.native
         if prompted:
-            default_system = partial(self._default_system, variables)
+            default_system = partial(self._default_system, render)
             messages = with_tool_prompt(messages, offer.shown, default_system)
         elif not any("tool_calls" in message for message in messages):
             return messages
@@ -146,12 +176,12 @@ class ChatTemplate:
             return calls_as_text(messages, self._markup.calls.spell)
         return self._markup.calls.history(messages)
 
-    def _default_system(self, variables: Mapping[str, Any]) -> str:
+    def _default_system(self, render: _Render) -> str:
         """What stands in a system message's place when there is none."""
         tag, user = new_mark(), {"role": "user", "content": "?"}
         try:
-            bare = self._render([user], variables)
-            given = self._render([{"role": "system", "content": tag}, user], variables)
+            bare = render([user])
+            given = render([{"role": "system", "content": tag}, user])
         except InvalidRequest:
             return ""
         before, found, after = given.partition(tag)
@@ -178,14 +208,12 @@ class ChatTemplate:
             if holds_more_than(value, most):
                 raise limit.refusal(f"over {most} characters", param=param)
 
-    def _arrange(
-        self, messages: list[Message], variables: Mapping[str, Any], offer: Offer
-    ) -> list[Message]:
+    def _arrange(self, messages: list[Message], render: _Render, offer: Offer) -> list[Message]:
         """Return the conversation in a form of which the template leaves no message out."""
         refusals = []
         for form in arrangements(messages, with_tools=bool(offer.shown)):
             try:
-                self._check_all_shown(form, variables, skipped=len(messages) - len(form))
+                self._check_all_shown(form, render, skipped=len(messages) - len(form))
             except InvalidRequest as error:
                 refusals.append(error)
             else:
@@ -193,7 +221,7 @@ class ChatTemplate:
         raise refusals[-1]
 
     def _check_all_shown(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], *, skipped: int
+        self, messages: Sequence[Message], render: _Render, *, skipped: int
     ) -> None:
         tag = new_mark()
         tagged = [
@@ -203,7 +231,7 @@ class ChatTemplate:
             for index, message in enumerate(messages)
         ]
         try:
-            text = self._render(tagged, variables)
+            text = render(tagged)
         except InvalidRequest as error:
             start, *rest = str(error).split(tag)
             reason = start + "".join(piece.lstrip("0123456789") for piece in rest)
@@ -218,11 +246,11 @@ class ChatTemplate:
                     param="messages",
                 )
 
-    def _render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _render_open(self, messages: Sequence[Message], render: _Render) -> str:
         """Render up to the end of the last message's text, with nothing to close it."""
         tag = new_mark()
         last = {**messages[-1], "content": f"{messages[-1]['content']}{tag} "}
-        text, found, after = self._render([*messages[:-1], last], variables).rpartition(tag)
+        text, found, after = render([*messages[:-1], last]).rpartition(tag)
         if not found:
             raise InvalidRequest(
                 "the chat template does not print the last message, so it cannot be continued",
@@ -230,80 +258,14 @@ class ChatTemplate:
             )
         return text if after.startswith(" ") else text.rstrip()  # trim only if the template does
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _render(
+        self, variables: Mapping[str, Any], as_parts: AsParts | None, messages: Sequence[Message]
+    ) -> str:
+        if as_parts is not None:
+            messages = [{**each, "content": as_parts(each["content"])} for each in messages]
         try:
             return well_formed(self._template.render({**variables, "messages": messages}))
         except Exception as error:  # a template is a program, and may fail in any way
             reason = well_formed(str(error)[:500]) or type(error).__name__
             message = f"the chat template refused these messages: {reason}"
             raise InvalidRequest(message, param="messages") from None
-
-
-def load_chat_template(
-    model: Path, tokenizer: Tokenizer, override: str | None, **parsers: str | None
-) -> ChatTemplate | None:
-    """`override` is the path or the text of a template. Return None if the model has none."""
-    failure = ModelError if override is None else InvalidOption
-    found = _find_template(model) if override is None else _read_override(override)
-    if found is None:
-        return None
-    source, origin = found
-    if not source.strip():
-        raise failure(f"The chat template in {origin} is empty.")
-    try:
-        return ChatTemplate(source, tokenizer, **parsers)
-    except TemplateSyntaxError as error:
-        raise failure(
-            f"The chat template in {origin} has an error on line {error.lineno}: {error.message}"
-        ) from None
-
-
-def _read_override(override: str) -> tuple[str, str]:
-    if _is_jinja(override):
-        return override, "--chat-template"
-    return _read_text(Path(override), InvalidOption), override
-
-
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
-
-
-def _find_template(model: Path) -> tuple[str, str] | None:
-    if model.is_file():
-        metadata, _ = read_gguf(model)
-        source = metadata.get("tokenizer.chat_template", str, "")
-        # llama.cpp also takes the name of a built-in template there, such as "chatml".
-        return (source, str(metadata.path)) if _is_jinja(source) else None
-    path = model / "chat_template.jinja"
-    if path.exists():
-        return _read_text(path, ModelError), str(path)
-    for path in (model / "chat_template.json", model / "tokenizer_config.json"):
-        entry = read_optional_json(path).get("chat_template")
-        if entry:
-            return _default_template(entry, path), str(path)
-    return None
-
-
-def _default_template(entry: object, path: Path) -> str:
-    for candidate in entry if isinstance(entry, list) else [entry]:
-        match candidate:
-            case str(text) | {"name": "default", "template": str(text)} | {"default": str(text)}:
-                return text
-    raise ModelError(
-        f"chat_template in {path} is neither a template nor a list with one named 'default'. "
-        "Give one with --chat-template."
-    )
-
-
-def _read_text(path: Path, failure: type[Exception]) -> str:
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        source = data.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise failure(f"The chat template {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise failure(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if source.strip() and not _is_jinja(source):
-        raise failure(f"{path} is not a Jinja template. Check the file, or download it again.")
-    return source

@@ -24,3 +24,5 @@ class Conversation:
     add_special_tokens: bool = False
     allow_special_tokens: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None

@@ -104,7 +104,7 @@ def _read_part(part: object, where: str) -> str:
         case {"type": "text" | "refusal" as kind}:
             raise _invalid(f"{where}.{kind} must be a string")
         case {"type": str(kind)}:
-            raise _invalid(f"{where} has type {kind[:40]!a}, but this model takes only text")
+            raise _invalid(f"{where} has type {kind[:40]!a}, which is not supported here")
     raise _invalid(f"{where} must be an object with a type")
 
 

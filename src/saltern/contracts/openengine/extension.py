@@ -2,13 +2,16 @@
 
 A request travels whole in `GenerateRequest.extra`. Each answer to it is a message whose only field
 lies outside the schema. Both hold our own types as msgpack, so a new field travels by itself.
+Only the data of its tiles goes apart, in `media`, since `extra` would need it as base64.
 """
 
 import base64
 import binascii
 import hashlib
 import re
-from dataclasses import fields
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import repeat
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,6 +24,7 @@ from saltern.contracts import errors
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import EngineError, InvalidRequest, SalternError
 from saltern.contracts.kv_events import EventPage
+from saltern.contracts.media import Media
 from saltern.contracts.request import ACCEPTED, Delta, Request, Sampling
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.tenancy import Tenant
@@ -36,7 +40,7 @@ _TAG = b"\xc2\x3e"  # that field, with a length
 _UNENCODABLE = (OverflowError, TypeError, UnicodeEncodeError)
 # A field of Request that is not named here is for operators, so a new one starts out closed.
 _FOR_ANYONE = {"id", "prompt", "sampling", "n", "cache_salt", "priority", "fingerprint"}
-_FOR_ANYONE |= {"bypass_prefix_cache", "hold_kv", "kv_session"}
+_FOR_ANYONE |= {"bypass_prefix_cache", "hold_kv", "kv_session", "media"}
 _BLANK = Request(id="", prompt=(), sampling=Sampling(max_tokens=0))
 
 
@@ -71,7 +75,10 @@ def write_request(message: Any, request: Request) -> None:
         # A monotonic time means nothing on another machine, so it starts again on arrival.
         values = {each.name: getattr(request, each.name) for each in fields(request)}
         del values["created_s"]
+        values["media"] = _with_data(request.media, repeat(b""))
         packed = encode(values)
+        for tile in (tile for each in request.media for tile in each.tiles):
+            message.media.add(raw_bytes=tile.data)
     except _UNENCODABLE:
         param = _unencodable_field(request)
         text = f"{param} holds a value of the wrong type, or far out of range."
@@ -87,7 +94,7 @@ def is_extended(message: Any) -> bool:
 def read_request(message: Any, *, operator: bool, tenant: Tenant | None) -> Request:
     """Raises InvalidRequest. `tenant` is the caller's own. The engine checks the values."""
     for described, _ in message.ListFields():
-        if (name := described.name) not in ("request_id", "model", "extra"):
+        if (name := described.name) not in ("request_id", "model", "extra", "media"):
             raise InvalidRequest(f"{name} cannot be combined with extra.{KEY}.", param=name)
     parts = message.extra.fields[KEY].struct_value.fields
     check_version(parts["version"].string_value)
@@ -99,6 +106,9 @@ def read_request(message: Any, *, operator: bool, tenant: Tenant | None) -> Requ
         raise InvalidRequest(text, param=path[-1] if path else "extra") from None
     values = {each.name: getattr(request, each.name) for each in fields(request)}
     del values["created_s"]
+    if sum(len(each.tiles) for each in request.media) != len(message.media):
+        raise InvalidRequest(f"media must hold the tiles that extra.{KEY} names.", param="media")
+    values["media"] = _with_data(request.media, (item.raw_bytes for item in message.media))
     if not operator:
         del values["key"]
         _check_unprivileged(values, request.sampling)
@@ -160,6 +170,13 @@ def check_version(version: str) -> None:
             f"{version[:40]!a}. Run the same release of saltern on both.",
             param="extra",
         )
+
+
+def _with_data(media: tuple[Media, ...], data: Iterator[bytes]) -> tuple[Media, ...]:
+    return tuple(
+        replace(each, tiles=tuple(replace(tile, data=next(data)) for tile in each.tiles))
+        for each in media
+    )
 
 
 def _check_unprivileged(values: dict[str, Any], sampling: Sampling) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +30,7 @@ from saltern.frontends.grpc.request import (
     read_order,
     read_priority,
 )
+from saltern.frontends.http.allowance import MediaAllowance
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.served import Job
@@ -53,11 +54,13 @@ class Generation:
         self._model = context.model
         self._aborts = aborts
         self._workers = Workers()
+        self._media = MediaAllowance()
 
     async def generate(self, call: Call) -> None:
         state = _State(call)
         try:
-            await self._serve(state)
+            with self._media.holding(call.tenant_name) as reserve:
+                await self._serve(state, reserve)
         except (CallerLeft, grpc.aio.BaseError):
             raise
         except Exception as error:
@@ -78,10 +81,10 @@ class Generation:
             if state.session is not None:
                 await self._aborts.let_go(AbandonSession(state.session))
 
-    async def _serve(self, state: _State) -> None:
+    async def _serve(self, state: _State, reserve: Callable[[int], None]) -> None:
         call = state.call
         lanes = Lanes(self._workers, call.tenant_name)
-        order = await self._read(state, lanes)
+        order = await self._read(state, lanes, reserve)
         with self._opened(order.job.request, state) as request:
             call.fields["prompt_tokens"] = len(request.prompt)
             order = replace(order, job=replace(order.job, request=request))
@@ -92,13 +95,17 @@ class Generation:
             else:
                 await self._stream(order, state, lanes)
 
-    async def _read(self, state: _State, lanes: Lanes) -> Order:
+    async def _read(self, state: _State, lanes: Lanes, reserve: Callable[[int], None]) -> Order:
         call = state.call
         data = await call.request()
         with call.uploads.holding(call.tenant_name, len(data)):
-            return await lanes.run(len(data), partial(self._prepare, data, state))
+            order = await lanes.run(len(data), partial(self._prepare, data, state, reserve))
+            return order if isinstance(order, Order) else await self._model.reader.run(order)
 
-    def _prepare(self, data: bytes, state: _State) -> Order:
+    def _prepare(
+        self, data: bytes, state: _State, reserve: Callable[[int], None]
+    ) -> Order | Callable[[], Order]:
+        """Reading media may wait for a URL, so that is left to be done on another thread."""
         call, model = state.call, self._model
         message = parse(schema.GenerateRequest, data)
         state.extended = extension.is_extended(message)
@@ -111,12 +118,16 @@ class Generation:
         priority = read_priority(call.headers)
         check_model(message.model, model.name)
         if not state.extended:
-            return read_order(message, model, state.request_id, priority)
+            model = model.within(call.tenant_name, message.kv.cache_salt, reserve)
+            read = partial(read_order, message, model, state.request_id, priority)
+            return read if message.media else read()
         if priority:
             text = f"the header {PRIORITY} cannot be combined with extra.{extension.KEY}"
             raise InvalidRequest(text, param=PRIORITY)
         request = extension.read_request(message, operator=call.operator, tenant=call.caller.tenant)
         state.session = request.kv_session if model.info.role == "decode" else None
+        if request.media:
+            reserve(len(data))
         return Order(Job(request=request, n=request.n, logprobs=False), 0)
 
     @contextmanager

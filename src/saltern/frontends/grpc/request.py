@@ -13,7 +13,9 @@ from saltern.contracts.openengine.sessions import read_session
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.grpc.errors import Unsupported, lora_is_off
+from saltern.frontends.grpc.media import read_media
 from saltern.frontends.http.errors import respelled
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 
 PRIORITY = "openengine-priority"
@@ -98,14 +100,14 @@ def _number(headers: dict[str, str], name: str, low: int, high: int) -> int:
 def _check_supported(message: schema.Message) -> None:
     if message.lora_name:
         raise lora_is_off()
-    if message.media:
-        raise Unsupported("media")
     if message.guided.backend not in ("", "llguidance"):
         raise Unsupported("guided.backend", ", unless it is llguidance")
 
 
-def _prompt(message: schema.Message, model: ServedModel) -> Sequence[int]:
+def _prompt(message: schema.Message, model: ServedModel) -> Prompt | Sequence[int]:
     match message.WhichOneof("input"):
+        case "prompt" | "token_ids" if message.media:
+            return read_media(message, model)
         case "prompt":
             return model.encode_prompt(message.prompt)
         case "token_ids":

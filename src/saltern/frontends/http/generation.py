@@ -21,6 +21,7 @@ from saltern.frontends.http.connection import (
 )
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.media import prepared
 from saltern.frontends.http.migration import migrated
 from saltern.frontends.http.pacing import VALUE_BYTES, Lanes
 from saltern.frontends.http.replies import json_response
@@ -97,7 +98,9 @@ async def answer(
     ticket = Ticket(request, model, body.session)
     reply_id = id_prefix + (body.request_id or uuid.uuid4().hex)
     stamp = Stamp(reply_id, int(time.time()), model.name, ticket.fingerprint)
-    dialect = await lanes.run(size_bytes, partial(prepare, body, model, stamp))
+    dialect = await prepared(
+        request, intake, model, body, size_bytes, lambda model: prepare(body, model, stamp)
+    )
     batch, usage = batch_of(ticket, model, dialect.jobs), Usage()
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))

@@ -9,7 +9,7 @@ from fastapi import Request
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http.access import caller_of, has_foreign_origin
-from saltern.frontends.http.allowance import FREE_BYTES, FULL, Allowance
+from saltern.frontends.http.allowance import FREE_BYTES, FULL, Allowance, MediaAllowance
 from saltern.frontends.http.body import BodyT, parse_body
 from saltern.frontends.http.connection import ClientLeft
 from saltern.frontends.http.errors import HttpError
@@ -27,6 +27,7 @@ class Intake:
         self._workers = Workers()
         self._timeout_s = client_timeout_s
         self._allowance = Allowance()
+        self.media = MediaAllowance()
 
     def lanes_of(self, request: Request) -> Lanes:
         return Lanes(self._workers, _tenant_name(request))

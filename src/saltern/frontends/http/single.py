@@ -8,9 +8,10 @@ from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.http.body import Unsupported
 from saltern.frontends.http.fields import SamplingFields
+from saltern.frontends.http.media import MediaFields
 
 
-class SingleReplyFields(SamplingFields):
+class SingleReplyFields(SamplingFields, MediaFields):
     allow_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 

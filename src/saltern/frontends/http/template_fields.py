@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import WithJsonSchema
 
-from saltern.frontends.http.body import Body, Items, Unsupported, described
+from saltern.frontends.http.body import Items, Unsupported, described
+from saltern.frontends.http.media import MediaFields
 from saltern.frontends.served import ServedModel
 from saltern.text.conversation import Conversation
 
@@ -23,7 +24,7 @@ _MESSAGE_SCHEMA = {
 Messages = Items[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]]
 
 
-class TemplateFields(Body):
+class TemplateFields(MediaFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
@@ -56,6 +57,8 @@ class TemplateFields(Body):
             add_special_tokens=bool(self.add_special_tokens),
             allow_special_tokens=self.allow_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            media_io_kwargs=self.media_io_kwargs,
         )
 
     def encode_messages(

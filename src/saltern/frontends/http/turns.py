@@ -3,11 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from saltern.text.vision.parts import MediaPart
+
+Piece = str | MediaPart
+
 
 @dataclass(slots=True)
 class Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     answers: str | None = None  # the id of the call whose result this is
@@ -17,14 +21,15 @@ class Turn:
         self.calls.append({"id": call_id, "type": "function", "function": function})
 
     def message(self) -> dict[str, Any]:
-        """Pieces are joined as the parts of a chat message are, so the prompt is the same."""
+        """Pieces become the parts of a chat message, so the prompt is the same."""
         extras = {
             "reasoning_content": "\n".join(filter(None, self.reasoning)),
             "tool_calls": self.calls,
             "tool_call_id": self.answers,
         }
         given = {name: value for name, value in extras.items() if value}
-        return {"role": self.role, "content": "\n".join(self.texts), **given}
+        content = self.pieces[0] if list(map(type, self.pieces)) == [str] else self.pieces
+        return {"role": self.role, "content": content, **given}
 
 
 def open_turn(turns: list[Turn], role: str) -> Turn:

@@ -18,6 +18,7 @@ from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import quote
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.kv_stream import event_list, event_stream
+from saltern.frontends.http.media import prepared
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
@@ -101,9 +102,8 @@ def _add_drops(
     async def cut(request: Request, kind: type[TruncateBody | TruncateTokensBody]) -> Response:
         body, size_bytes = await intake.read(request, kind)
         _refuse_unknown(request.query_params, (), _IN_THE_BODY)
-        await control.truncate(
-            await intake.lanes_of(request).run(size_bytes, partial(body.plan, control, model))
-        )
+        plan = partial(body.plan, control)
+        await control.truncate(await prepared(request, intake, model, body, size_bytes, plan))
         return Response()
 
     @router.post("/_resource_governor/truncate", openapi_extra=documented(TruncateBody))

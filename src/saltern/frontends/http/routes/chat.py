@@ -15,9 +15,11 @@ from saltern.frontends.http.fields import GenerationFields, TopCount
 from saltern.frontends.http.generation import Part
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import LogprobWriter, token_fields
+from saltern.frontends.http.media import ImageDataFields
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import ServedModel
 from saltern.text.messages import read_messages
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text
@@ -27,7 +29,7 @@ _TEMPLATE_INPUTS = ("tools", "chat_template_kwargs", "continue_final_message")
 _THINKING_INPUTS = ("enable_thinking", "reasoning_effort")
 
 
-class ChatBody(GenerationFields, TemplateFields):
+class ChatBody(GenerationFields, TemplateFields, ImageDataFields):
     messages: Annotated[Messages | str, described("a list of objects, or a string")]
     input_ids: Items[int] | None = None
     do_preprocess: bool = True
@@ -39,7 +41,7 @@ class ChatBody(GenerationFields, TemplateFields):
             name: neutral
             for base in (GenerationFields, TemplateFields)
             for name, neutral in base.unsupported.items()
-            if name not in ("input_ids", "do_preprocess")
+            if name not in ("input_ids", "do_preprocess", "image_data")
         },
         "audio": (),
         "echo": (False,),
@@ -49,9 +51,11 @@ class ChatBody(GenerationFields, TemplateFields):
         "web_search_options": (),
     }
 
-    def plain_prompt(self, model: ServedModel) -> list[int] | None:
+    def plain_prompt(self, model: ServedModel) -> Prompt | list[int] | None:
         """The tokens, if the body takes one of LMDeploy's three ways around the template."""
         prompt: str | list[int]
+        if not self.input_ids:
+            self.refuse_image_data()
         if self.input_ids:
             if self.messages:
                 raise InvalidRequest("input_ids needs messages to be empty", param="input_ids")
@@ -71,6 +75,8 @@ class ChatBody(GenerationFields, TemplateFields):
         if unusable:
             message = f"{unusable[0]} needs the chat template, which this prompt goes around"
             raise InvalidRequest(message, param=unusable[0])
+        if self.image_data:
+            return self.with_images(prompt, model, param, self.truncation(model))
         try:
             framed = self.add_special_tokens is not False
             return self.prompt_tokens(prompt, model, add_special_tokens=framed)

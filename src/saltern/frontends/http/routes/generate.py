@@ -15,23 +15,25 @@ from saltern.frontends.http.fields import SamplingFields, TopCount
 from saltern.frontends.http.generation import Part, Stamp, answer
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import chosen_pairs, top_pairs
+from saltern.frontends.http.media import ImageDataFields
 from saltern.frontends.http.replies import event
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.usage import Usage
 from saltern.frontends.outputs import RequestOutput
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 
 DEFAULT_MAX_TOKENS = 128
 
 
-class GenerateBody(SamplingFields):
+class GenerateBody(SamplingFields, ImageDataFields):
     prompt: str | None = None
     input_ids: Items[int] | None = None
     add_special_tokens: bool = True
     top_logprobs_num: TopCount = 0
 
     unsupported: ClassVar[Unsupported] = {
-        **SamplingFields.unsupported,
+        **{name: each for name, each in SamplingFields.unsupported.items() if name != "image_data"},
         "echo": (False,),
         "logprob_start_len": (-1,),
         "logprobs": (False,),
@@ -108,13 +110,20 @@ def _job(body: GenerateBody, model: ServedModel, reply_id: str) -> Job:
     if body.top_logprobs_num and not body.return_logprob:
         message = "top_logprobs_num needs return_logprob to be true"
         raise InvalidRequest(message, param="top_logprobs_num")
+    param, framed = "prompt" if body.input_ids is None else "input_ids", body.add_special_tokens
+    prompt: Prompt | list[int]
+    if body.image_data:
+        cut = body.truncation(model)
+        prompt = body.with_images(given[0], model, param, cut, add_special_tokens=framed)
+    else:
+        prompt = body.prompt_tokens(given[0], model, add_special_tokens=framed)
     return model.prepare(
-        body.prompt_tokens(given[0], model, add_special_tokens=body.add_special_tokens),
+        prompt,
         body.sampling_params(logprobs=body.top_logprobs_num or None, prompt_logprobs=None),
         request_id=reply_id,
         cache_salt=body.cache_salt,
         priority=body.priority,
         stream=body.stream,
         default_max_tokens=DEFAULT_MAX_TOKENS,
-        prompt_param="prompt" if body.input_ids is None else "input_ids",
+        prompt_param=param,
     )

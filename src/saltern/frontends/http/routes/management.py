@@ -90,6 +90,7 @@ def _add_processes(router: APIRouter, context: ServerContext) -> None:
                 "frontend_pids": sorted({*processes.frontend_pids, os.getpid()}),
                 "engine_restarts": processes.engine_restarts,
                 **facts,
+                "modalities": model.modalities,
                 "fingerprint": standing.fingerprint,
                 "weight_updates": standing.edition,
                 "asleep": standing.asleep,

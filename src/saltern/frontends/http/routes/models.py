@@ -23,6 +23,7 @@ def models_router(context: ServerContext) -> APIRouter:
         "owned_by": "saltern",
         "root": context.model.name,
         "parent": None,
+        "modalities": context.model.modalities,
         "max_model_len": context.model.info.max_model_len,
     }
     page = anthropic_page(context.model, created)
@@ -50,6 +51,7 @@ def anthropic_page(model: ServedModel, created: int) -> dict[str, Any]:
         "display_name": model.name,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
         "lifecycle": "active",
+        "modalities": model.modalities,
         "max_input_tokens": model.info.max_model_len,
         "max_tokens": model.info.max_model_len,
     }

@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from functools import partial
 from typing import Annotated, ClassVar
 
 from fastapi import APIRouter, Request, Response
@@ -18,6 +19,7 @@ from saltern.frontends.http.errors import respelled, unavailable
 from saltern.frontends.http.generation import batch_of
 from saltern.frontends.http.intake import Intake
 from saltern.frontends.http.logprobs import token_name
+from saltern.frontends.http.media import prepared
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import note
 from saltern.frontends.http.router import group_router
@@ -63,8 +65,8 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         """The tokens that a prompt or a conversation becomes."""
         body, size_bytes = await intake.read(request, TokenizeBody)
-        lanes = intake.lanes_of(request)
-        return await lanes.run(size_bytes, lambda: _tokenize(body, context.model))
+        work = partial(_tokenize, body)
+        return await prepared(request, intake, context.model, body, size_bytes, work)
 
     @router.post("/detokenize", openapi_extra=documented(DetokenizeBody))
     async def detokenize(request: Request) -> Response:

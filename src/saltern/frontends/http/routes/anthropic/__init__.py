@@ -10,6 +10,7 @@ from saltern.frontends.http.call import check_model
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.generation import answer
 from saltern.frontends.http.intake import Intake
+from saltern.frontends.http.media import prepared
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.routes.anthropic.body import CountBody, MessagesBody
@@ -33,7 +34,7 @@ def anthropic_router(context: ServerContext, intake: Intake) -> APIRouter:
         model.info.require("generator")
         body, size_bytes = await intake.read(request, CountBody)
         check_model(body.model, model)
-        count = await intake.lanes_of(request).run(size_bytes, lambda: body.count(model))
+        count = await prepared(request, intake, model, body, size_bytes, body.count)
         return json_response({"input_tokens": count})
 
     @router.get("/anthropic/v1/models")

@@ -12,8 +12,10 @@ from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.http.body import Body, Items, Unsupported, described
 from saltern.frontends.http.errors import quote, respelled
+from saltern.frontends.http.media import ImageDataFields
 from saltern.frontends.http.routes.anthropic.history import read_history
 from saltern.frontends.http.single import SingleReplyFields
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
 
@@ -106,7 +108,7 @@ class ContextManagement(Body):
             raise InvalidRequest(f"{message}, which edits no history", param="context_management")
 
 
-class CountBody(SingleReplyFields):
+class CountBody(SingleReplyFields, ImageDataFields):
     messages: Items[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE_SCHEMA)]] | None = None
     system: Annotated[
         str | Items[dict[str, Any]] | None, described("a string or a list of blocks")
@@ -123,7 +125,11 @@ class CountBody(SingleReplyFields):
     input_ids: Items[int] | None = None
 
     unsupported: ClassVar[Unsupported] = {
-        **SingleReplyFields.unsupported,
+        **{
+            name: each
+            for name, each in SingleReplyFields.unsupported.items()
+            if name != "image_data"
+        },
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
@@ -139,6 +145,8 @@ class CountBody(SingleReplyFields):
     def count(self, model: ServedModel) -> int:
         try:
             conversation = self.conversation(model)
+            if self.input_ids and self.image_data:
+                return len(self.with_images(self.input_ids, model, "input_ids").tokens)
             if self.input_ids:
                 return len(model.encode_prompt(self.input_ids, max_tokens=MAX_TOKENIZED))
             return len(model.encode_chat(conversation, max_tokens=MAX_TOKENIZED))
@@ -154,7 +162,7 @@ class CountBody(SingleReplyFields):
         if prefill and turns[-1].calls:
             message = "messages ends with a tool_use, which a user's tool_result must follow"
             raise InvalidRequest(message, param="messages")
-        if prefill and not any(turns[-1].texts + turns[-1].reasoning):
+        if prefill and not any([*turns[-1].pieces, *turns[-1].reasoning]):
             prefill, turns = False, turns[:-1]
         thinking, effort = self._thinking() if model.thinks else (None, None)
         tools = [tool.as_function(f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
@@ -169,6 +177,8 @@ class CountBody(SingleReplyFields):
             continue_final_message=prefill,
             allow_special_tokens=self.allow_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            media_io_kwargs=self.media_io_kwargs,
         )
 
     def _thinking(self) -> tuple[bool | None, str | None]:
@@ -179,6 +189,8 @@ class CountBody(SingleReplyFields):
         return True if self.thinking else None, effort
 
     def _check_source(self) -> None:
+        if not self.input_ids:
+            self.refuse_image_data()
         if not self.input_ids and not self.messages:
             raise InvalidRequest("messages must hold at least one message", param="messages")
         if self.input_ids and (self.messages or self.system):
@@ -197,13 +209,18 @@ class MessagesBody(CountBody):
             return model.prepare_chat(
                 replace(self.conversation(model), thinking_budget=self._budget(model)),
                 params,
-                prompt=model.encode_prompt(self.input_ids) if self.input_ids else None,
+                prompt=self._plain_prompt(model),
                 request_id=request_id,
                 cache_salt=self.cache_salt,
                 priority=self.priority,
             )
         except InvalidRequest as error:
             raise self._as_anthropic_says_it(error, model) from None
+
+    def _plain_prompt(self, model: ServedModel) -> Prompt | list[int] | None:
+        if self.input_ids and self.image_data:
+            return self.with_images(self.input_ids, model, "input_ids")
+        return model.encode_prompt(self.input_ids) if self.input_ids else None
 
     def _params(self) -> SamplingParams:
         answer_format = None

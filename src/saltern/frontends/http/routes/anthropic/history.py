@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.turns import Turn, open_turn
+from saltern.frontends.http.turns import Piece, Turn, open_turn
+from saltern.text.vision.parts import MediaPart
 
 # Claude Code's first system block. It differs between requests, so it would defeat the cache.
 _BILLING = "x-anthropic-billing-header"
-_SOURCES = "a source of type text, or of type content, since this model takes only text"
 _FORMS = {
-    "document": _SOURCES,
+    "document": "a source of type text or content, since this server reads no PDF",
+    "image": "a source of type base64 with data, or of type url with a url",
     "search_result": "a source, a title and content",
     "text": "a string as its text",
     "thinking": "a string as its thinking, and be in an assistant message",
@@ -34,15 +36,18 @@ def read_history(system: object, messages: Sequence[Mapping[str, Any]]) -> list[
                 _add_block(turns, role, block, f"{where}.content[{number}]")
         else:
             raise _invalid(f"{where}.role", "must be user, assistant or system")
+    for turn in turns:
+        if turn.role == "system":
+            turn.pieces = _lines(turn.pieces)
     return turns
 
 
 def _add_instructions(turns: list[Turn], content: object, where: str) -> None:
-    for text in _texts(content, where):
-        if text.startswith(_BILLING):
-            text = text.partition("\n")[2].lstrip("\n")  # a proxy may have joined the blocks
-        if text:
-            open_turn(turns, "system").texts.append(text)
+    for piece in _pieces(content, where):
+        if isinstance(piece, str) and piece.startswith(_BILLING):
+            piece = piece.partition("\n")[2].lstrip("\n")  # a proxy may have joined the blocks
+        if piece:
+            open_turn(turns, "system").pieces.append(piece)
 
 
 def _add_block(turns: list[Turn], role: str, block: object, where: str) -> None:
@@ -59,12 +64,13 @@ def _add_block(turns: list[Turn], role: str, block: object, where: str) -> None:
         }:
             open_turn(turns, role).add_call(call_id, name, given)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id), **result}:
-            text = "\n".join(_texts(result.get("content"), f"{where}.content"))
+            pieces = _lines(_pieces(result.get("content"), f"{where}.content")) or [""]
             if result.get("is_error") is True or result.get("status") == "failed":
-                text = f"Error: {text}"  # templates have no other way to say so
-            turns.append(Turn("tool", [text], answers=call_id))
+                text = pieces.pop(0) if isinstance(pieces[0], str) else ""
+                pieces.insert(0, f"Error: {text}")  # templates have no other way to say so
+            turns.append(Turn("tool", pieces, answers=call_id))
         case _:
-            open_turn(turns, role).texts.append(_text(block, where))
+            open_turn(turns, role).pieces.extend(_read_block(block, where))
 
 
 def _blocks(content: object, where: str) -> list[object]:
@@ -75,17 +81,23 @@ def _blocks(content: object, where: str) -> list[object]:
     return content
 
 
-def _texts(content: object, where: str) -> list[str]:
-    blocks = [] if content is None else _blocks(content, where)
-    return [_text(block, f"{where}[{number}]") for number, block in enumerate(blocks)]
+def _pieces(content: object, where: str) -> list[Piece]:
+    blocks = enumerate([] if content is None else _blocks(content, where))
+    return [piece for number, block in blocks for piece in _read_block(block, f"{where}[{number}]")]
 
 
-def _text(block: object, where: str) -> str:
+def _lines(pieces: list[Piece]) -> list[Piece]:
+    """Each run of texts as one, a line apart."""
+    runs = groupby(pieces, key=lambda piece: isinstance(piece, str))
+    return [each for text, run in runs for each in (["\n".join(map(str, run))] if text else run)]
+
+
+def _read_block(block: object, where: str) -> list[Piece]:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
-            return text
+            return [text]
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return name
+            return [name]
         case {"type": "document" | "search_result", "citations": {"enabled": True}}:
             raise _invalid(where, "asks for citations, which are not supported by this server")
         case {
@@ -96,17 +108,20 @@ def _text(block: object, where: str) -> str:
             return _under_headings([rest.get("title"), rest.get("context")], content, where)
         case {"type": "search_result", "title": title, "source": source, "content": content}:
             return _under_headings([title, source], content, where)
-        case {"type": "image"}:
-            raise _invalid(where, "is an image, but this model takes only text")
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return [MediaPart(modality="image", source=f"data:;base64,{data}", where=where)]
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return [MediaPart(modality="image", source=url, where=where)]
         case {"type": str(kind)} if kind in _FORMS:
             raise _invalid(where, f"has type {kind}, so it must have {_FORMS[kind]}")
         case {"type": str()}:  # what a hosted tool left in a history that began elsewhere
-            return json.dumps(block, ensure_ascii=False)
+            return [json.dumps(block, ensure_ascii=False)]
     raise _invalid(where, "must be an object with a type")
 
 
-def _under_headings(headings: list[object], content: object, where: str) -> str:
-    return "\n".join(_texts(list(filter(None, headings)), where) + _texts(content, where))
+def _under_headings(headings: list[object], content: object, where: str) -> list[Piece]:
+    pieces = _pieces(list(filter(None, headings)), where) + _pieces(content, where)
+    return _lines(pieces) or [""]
 
 
 def _invalid(where: str, rule: str) -> InvalidRequest:

@@ -171,6 +171,8 @@ class ResponseBody(SingleReplyFields):
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
             allow_special_tokens=self.allow_special_tokens,
             chat_template_kwargs=self.chat_template_kwargs,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            media_io_kwargs=self.media_io_kwargs,
         )
 
 

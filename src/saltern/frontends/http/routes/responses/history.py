@@ -5,7 +5,8 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.http.errors import quote
-from saltern.frontends.http.turns import Turn, open_turn
+from saltern.frontends.http.turns import Piece, Turn, open_turn
+from saltern.text.vision.parts import names_media, read_part
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _FORMS = {
@@ -29,16 +30,20 @@ def read_history(instructions: str | None, items: str | Sequence[Mapping[str, An
 def _add_item(turns: list[Turn], kind: object, item: Mapping[str, Any], where: str) -> None:
     match kind, item:
         case "message", {"role": "assistant", "content": content}:
-            open_turn(turns, "assistant").texts += _texts(content, f"{where}.content")
+            open_turn(turns, "assistant").pieces += _pieces(content, f"{where}.content")
         case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
-            turns.append(Turn(role, _texts(content, f"{where}.content")))
+            turns.append(Turn(role, _pieces(content, f"{where}.content")))
         case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(text)}:
             open_turn(turns, "assistant").add_call(call_id, name, text)
         case "function_call_output", {"call_id": str(call_id), "output": output}:
-            turns.append(Turn("tool", _texts(output, f"{where}.output"), answers=call_id))
+            turns.append(Turn("tool", _pieces(output, f"{where}.output"), answers=call_id))
         case "reasoning", _:
             name = "content" if item.get("content") else "summary"
-            if texts := _texts(item.get(name) or [], f"{where}.{name}"):
+            pieces = _pieces(item.get(name) or [], f"{where}.{name}")
+            texts = [piece for piece in pieces if isinstance(piece, str)]
+            if texts != pieces:
+                raise _invalid(f"{where}.{name} may hold only text")
+            if texts:
                 open_turn(turns, "assistant").reasoning += texts
         case "item_reference", _:
             rule = "but this server stores nothing: send the whole item, with its type or role"
@@ -49,16 +54,18 @@ def _add_item(turns: list[Turn], kind: object, item: Mapping[str, Any], where: s
             raise _invalid(f"{where} has type {quote(kind)}, which this server does not support")
 
 
-def _texts(content: object, where: str) -> list[str]:
+def _pieces(content: object, where: str) -> list[Piece]:
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list):
         raise _invalid(f"{where} must be a string or a list of parts")
-    return [_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return [_piece(part, f"{where}[{index}]") for index, part in enumerate(content)]
 
 
-def _text(part: object, where: str) -> str:
+def _piece(part: object, where: str) -> Piece:
     match part:
+        case dict() if names_media(part):
+            return read_part(part, where)
         case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
             return text
         case {"type": "refusal", "refusal": str(text)}:
@@ -66,7 +73,7 @@ def _text(part: object, where: str) -> str:
         case {"type": kind} if kind in (*_TEXT_PARTS, "refusal"):
             raise _invalid(f"{where} must have a string as its text")
         case {"type": kind}:
-            raise _invalid(f"{where} has type {quote(kind)}, but this model takes only text")
+            raise _invalid(f"{where} has type {quote(kind)}, which this server does not support")
     raise _invalid(f"{where} must be an object with a type")
 
 
