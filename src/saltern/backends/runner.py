@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from saltern.backends.lora import Lora
 from saltern.contracts.media import MediaShape
 from saltern.contracts.progress import Progress
 from saltern.contracts.request import Sampling, TokenScore
@@ -63,7 +64,7 @@ class Slice:
     # As `blocks`, for a model with windows. An entry that no row of the slice sees may be NO_BLOCK.
     window_blocks: array[int] | None = None
     embedded: Sequence[Embedded] = ()  # in order, and within `start:stop`
-    adapter: int = 0  # the slot that a runner gave a LoRA adapter; 0 is none
+    adapter: int = 0  # a slot that `Runner.load_adapter` has filled; 0 is none
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +148,15 @@ class Runner(Protocol):
 
     def write_block(self, block: int, data: bytearray) -> None:
         """Put back what `read_block` gave. Any thread may, if no step uses that block."""
+
+    def load_adapter(self, slot: int, lora: Lora) -> None:
+        """Fill a slot, which is any positive number. It stays filled through a `release`.
+
+        Any thread may, even during a step. A backend without adapters raises InvalidOption.
+        """
+
+    def unload_adapter(self, slot: int) -> None:
+        """Any thread may. A step under way finishes, and a later one must not name the slot."""
 
     def release(self, *, thorough: bool) -> None:
         """Give back the memory, and lose every block. `thorough` empties the system's cache too."""

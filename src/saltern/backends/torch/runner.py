@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from saltern.backends.lora import Lora
 from saltern.backends.runner import Capacity, Draw, Score, Slice
 from saltern.backends.torch.device_memory import explaining_shortage
 from saltern.backends.torch.residence import Residence, Setup
@@ -13,6 +14,7 @@ from saltern.backends.torch.sampler import Sampler
 from saltern.backends.torch.staging import send
 from saltern.backends.torch.step import StepBuffers
 from saltern.backends.torch.stepper import Stepper
+from saltern.contracts.errors import InvalidOption
 from saltern.contracts.progress import Progress
 from saltern.contracts.request import TokenScore
 
@@ -95,6 +97,12 @@ class TorchRunner:
     def write_block(self, block: int, data: bytearray) -> None:
         if (pool := self._residence.pool) is not None:
             pool.write(block, data)
+
+    def load_adapter(self, slot: int, lora: Lora) -> None:
+        raise InvalidOption("LoRA adapters need the native backend. Start with --backend native.")
+
+    def unload_adapter(self, slot: int) -> None:
+        """No slot is ever filled."""
 
     def release(self, *, thorough: bool) -> None:
         self._logits, self._stepper = self._no_logits, None
