@@ -45,7 +45,8 @@ def class_lines(path: str, kind: type) -> Iterator[str]:
         yield from (f"{path} is a {base.__name__}" for base in kind.__mro__[1:-2])
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     yield from (f"{path}.{field.name}" for field in fields if not field.name.startswith("_"))
-    for name, member in vars(kind).items():
+    parts = kind.__mro__[-2::-1] if kind is saltern.LLM else [kind]  # it is written in parts
+    for name, member in {k: v for part in parts for k, v in vars(part).items()}.items():
         if (name.startswith("_") and name not in PUBLIC_DUNDERS) or f"{path}.{name}" in INTERNAL:
             continue
         if isinstance(member, property):

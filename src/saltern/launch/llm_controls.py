@@ -1,0 +1,62 @@
+"""The part of `LLM` that does what operators' routes do."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.options import (
+    Seconds,
+)
+from saltern.frontends import discovery
+from saltern.frontends.cache_control import CacheControl
+from saltern.frontends.kv_json import event_json
+from saltern.launch.blocking import run_blocking
+from saltern.launch.governor import ResourceGovernor
+from saltern.launch.llm_life import Life
+
+
+class Controls(Life):
+    @property
+    def resource_governor(self) -> ResourceGovernor:
+        self.served.info.require("generator")
+        return ResourceGovernor(self.served)
+
+    def get_kv_cache_capacity(self) -> dict[str, int]:
+        """The size of the cache in memory, under TensorRT-LLM's names."""
+        self.served.info.require("generator")
+        load = run_blocking(self.engine.load())
+        blocks, size = load.total_kv_blocks, load.kv_block_size
+        return {"maxNumBlocks": blocks, "tokensPerBlock": size, "maxNumTokens": blocks * size}
+
+    def get_kv_cache_load(self) -> dict[str, Any]:
+        """The blocks that live requests hold, under TensorRT-LLM's names. It never waits."""
+        self.served.info.require("generator")
+        load = run_blocking(self.engine.load())
+        totals = {
+            "timestampUnixNanos": time.time_ns(),
+            "usedKvBlocks": load.used_kv_blocks,
+            "totalKvBlocks": load.total_kv_blocks,
+        }
+        rank = {"rank": 0, **totals, "runningRequests": load.running_requests}
+        return {**totals, "ranks": [rank]}
+
+    def get_openengine_discovery(self) -> dict[str, Any]:
+        """What gRPC's clients learn of an engine, as plain values under OpenEngine's names."""
+        self.served.info.require("generator")
+        return {
+            "server": discovery.server_facts(self.served),
+            "model": discovery.model_facts(self.served, str(self.hf_model_dir)),
+            "kv_event_sources": discovery.event_sources(self.served.info),
+        }
+
+    def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """The cache's events since the last call. If there are none, wait `timeout` seconds."""
+        self._check_generator()
+        try:
+            wait_s = 0.0 if timeout is None else Seconds(0).check(timeout)
+        except ValueError as error:
+            raise InvalidRequest(f"timeout {error}", param="timeout") from None
+        events = run_blocking(CacheControl(self.served).take_events(wait_s))
+        return [msgspec.to_builtins(event_json(each, self.served.info)) for each in events]
