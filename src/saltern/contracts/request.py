@@ -22,6 +22,18 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TranscriptRules:
+    """The form of a speech model's answer. Its ids are text, `end`, controls, then timestamps."""
+
+    end: int
+    first_timestamp: int
+    timestamps: bool  # whether they open and close each segment, or never appear
+    latest_start: int | None = None  # the highest timestamp to open with, counted from the first
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()  # only as the answer's first token
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
     """How to pick tokens and when to stop, with every default already filled in."""
 
@@ -47,6 +59,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives; 0 scores the chosen token alone
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    transcript: TranscriptRules | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 
 from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.request import Grammar, Request, Resume, Sampling
+from saltern.contracts.request import Grammar, Request, Resume, Sampling, TranscriptRules
 
 _FLOAT_MAX = 3e38  # the kernels take float32
+_MOST_SUPPRESSED = 4096  # they are applied anew for each token
 
 
 def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> None:
@@ -28,6 +29,8 @@ def check_request(request: Request, *, vocab_size: int, max_model_len: int) -> N
         _check_integer(name, getattr(sampling, name), 0, limits.REPETITION_WINDOW)
     if sampling.grammar is not None:
         _check_grammar(sampling.grammar, sampling)
+    if sampling.transcript is not None:
+        _check_transcript(sampling.transcript, vocab_size)
     _check_integer("priority", request.priority, limits.MIN_PRIORITY, limits.MAX_PRIORITY)
     _check_integer("key", request.key, 0, 2**63 - 1)
     _check_number("created_s", request.created_s, 0, _FLOAT_MAX)
@@ -88,6 +91,15 @@ def _check_grammar(grammar: Grammar, sampling: Sampling) -> None:
             f"and the limit is {limits.MAX_LARK_CHARACTERS}."
         )
         raise InvalidRequest(message, param=grammar.param)
+
+
+def _check_transcript(rules: TranscriptRules, vocab_size: int) -> None:
+    _check_integer("end", rules.end, 0, vocab_size - 1)
+    _check_integer("first_timestamp", rules.first_timestamp, rules.end + 1, vocab_size)
+    _check_integer("latest_start", rules.latest_start or 0, 0, vocab_size)
+    for name in ("suppressed", "suppressed_first"):
+        _check_integer(f"the length of {name}", len(getattr(rules, name)), 0, _MOST_SUPPRESSED)
+        _check_tokens(name, getattr(rules, name), vocab_size)
 
 
 def _check_integer(name: str, value: int, low: int, high: float) -> None:

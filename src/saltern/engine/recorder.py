@@ -15,6 +15,7 @@ from saltern.engine.roster import Event, Roster
 from saltern.engine.scheduler import Scheduler
 from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
+from saltern.engine.transcript import restrict
 
 _NO_ANSWER = "No token could be chosen: the logits are not finite, or every token is banned."
 
@@ -111,6 +112,9 @@ class Recorder:
         Each is drawn as it would be without a draft, so a draft decides only how many are kept.
         """
         draws = [draw for _, draw in asked]
+        for draw in draws:
+            if draw.sampling.transcript is not None:
+                restrict(draw, draw.sampling.transcript, self.runner)
         tokens = self.runner.sample(draws) if draws else []
         scores = self._score_draws(draws, tokens)
         spent = None  # a sequence whose remaining draws follow a wrong guess, or its end
