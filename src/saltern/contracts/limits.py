@@ -25,9 +25,12 @@ MAX_TENANTS = 4096
 MAX_IMAGE_PIXELS = 64_000_000  # also of a video's frame
 MAX_IMAGE_SIDE = 65_535
 MAX_VIDEO_FRAMES = 256  # that are sampled
+MAX_VIDEO_PIXELS = 10**11  # of the frames that must be decoded to reach those
 MAX_AUDIO_S = 2 * 3600
 MAX_MEDIA_BYTES = MAX_BODY_BYTES  # of a file that is fetched
 MAX_FETCH_S = 30  # for one file, with its redirects
 MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1
+
+MAX_OPEN_TILE_BYTES = 1024 * 1024 * 1024  # of all open requests; more are Overloaded
 
 MAX_UNREAD_BYTES = 16 * 1024 * 1024
