@@ -7,6 +7,7 @@ from typing import IO
 import av
 import numpy as np
 from av.container import InputContainer
+from numpy.typing import NDArray
 
 from saltern.contracts.limits import MAX_AUDIO_S
 from saltern.formats.media.containers import open_container, prepare_decoder
@@ -18,8 +19,8 @@ _SMALL_S = 300
 _PADDING_S = 0.5  # encoders add some, so a file of just the limit is a little longer
 _BARE_STREAMS = ("mp3", "aac", "amr", "mpeg", "mpegts")  # whose durations FFmpeg only estimates
 _LOUDEST = 32768.0  # floats may pass full scale, but must not overflow when squared
-# The channels are averaged. Without the first option, two would be summed at 0.707 each.
-_RESAMPLING = {"rematrix_maxval": "1.0", "filter_size": "64"}
+_RESAMPLING = {"filter_size": "64"}
+_WRAPPED_TICKS = 2**31  # a last Vorbis packet can be trimmed to less than nothing
 
 
 def write_audio(file: IO[bytes], output: IO[bytes], *, large: bool) -> None:
@@ -32,7 +33,7 @@ def write_audio(file: IO[bytes], output: IO[bytes], *, large: bool) -> None:
         for frame in _resampled(_decoded(container)):
             written += frame.samples
             _check_length(written / SAMPLE_RATE, large)  # packets can lie about theirs too
-            samples = np.frombuffer(frame.planes[0], np.float32, frame.samples)
+            samples = _mono(frame)
             if not np.isfinite(samples).all():
                 raise ValueError("it has samples that are not finite numbers")
             output.write(samples.clip(-_LOUDEST, _LOUDEST).data)
@@ -68,8 +69,8 @@ def _measure_s(container: InputContainer) -> float:
         _check_length(stated_s)
     length_s = 0.0
     for packet in container.demux(stream):
-        if not packet.is_discard:
-            length_s += (packet.duration or 0) * tick_s
+        if not packet.is_discard and 0 < (ticks := packet.duration or 0) < _WRAPPED_TICKS:
+            length_s += ticks * tick_s
             _check_length(length_s)
     if container.format.name == "flac" and length_s < stated_s - 0.01:
         raise Refused(f"the file is cut short: it has {length_s:.2f} s of {stated_s:.2f} s")
@@ -88,11 +89,18 @@ def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
                 raise
 
 
+def _mono(frame: av.AudioFrame) -> NDArray[np.float32]:
+    """The mean of the channels. FFmpeg's own mix needs to know where each of them stands."""
+    count = frame.layout.nb_channels
+    samples = np.frombuffer(frame.planes[0], np.float32, frame.samples * count)
+    return sum((samples[first::count] for first in range(1, count)), samples[::count]) / count
+
+
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """The rate and the channels may change within a file."""
     for _, run in groupby(frames, lambda f: (f.sample_rate, f.format.name, f.layout.name)):
         resampler = av.AudioResampler(
-            "flt", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE, options=_RESAMPLING, threads=1
+            "flt", None, SAMPLE_RATE, frame_size=SAMPLE_RATE, options=_RESAMPLING, threads=1
         )
         for frame in run:
             frame.pts = None

@@ -21,7 +21,8 @@ _CODECS = (*_VIDEO.split(), *_AUDIO.split(), *_PCM)
 _CODEC_OPTIONS = {"max_pixels": str(MAX_IMAGE_PIXELS + MAX_IMAGE_PIXELS // 16)}  # rows are padded
 
 
-def open_container(file: IO[bytes], expected: str) -> InputContainer:
+def open_container(file: IO[bytes], expected: str, *, probe: bool = True) -> InputContainer:
+    """To probe is to decode a frame or two, for what the headers leave out."""
     file.seek(0)
     try:
         return av.open(
@@ -30,7 +31,7 @@ def open_container(file: IO[bytes], expected: str) -> InputContainer:
             options=_CODEC_OPTIONS,
             container_options={
                 "format_whitelist": _CONTAINERS,
-                "codec_whitelist": ",".join(_CODECS),
+                "codec_whitelist": ",".join(_CODECS) if probe else "none",
                 "protocol_whitelist": "none",
             },
             metadata_errors="ignore",

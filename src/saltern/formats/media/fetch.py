@@ -1,6 +1,5 @@
 """Downloads a URL from an allowed host. It uses no proxy, and sends no credentials or cookies."""
 
-import functools
 import http.client
 import re
 import socket
@@ -9,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import IO
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -22,6 +22,7 @@ _MAX_URL_CHARACTERS = 16384
 _REDIRECTS = (301, 302, 303, 307, 308)
 _PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z\d_-]+(\.[a-z\d_-]+)*|[\da-f:.]+")
+_PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 _CHUNK_BYTES = 2**18
 
 
@@ -46,7 +47,7 @@ class Fetcher:
         for hops in range(_MAX_REDIRECTS + 1):
             place = self._allowed_place(url, "the URL redirects to" if hops else "the URL names")
             try:
-                with _get(place, deadline) as response:
+                with _get(place, self._tls if place.secure else None, deadline) as response:
                     location = response.getheader("Location")
                     if response.status not in _REDIRECTS or not location:
                         return _save(response, place.host, file)
@@ -64,6 +65,10 @@ class Fetcher:
                 raise Refused(message) from None
         raise Refused(f"the URL redirects more than {_MAX_REDIRECTS} times")
 
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
     def _allowed_place(self, url: str, subject: str) -> _Place:
         place = _parse(url, subject)
         for host, port in self._allowed:
@@ -74,9 +79,6 @@ class Fetcher:
             f"{subject} {place.host} (port {place.port}), which is not in "
             "--allowed-media-domains. Send the file itself, as a data URL."
         )
-
-
-_PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 
 
 def _parse(url: str, subject: str) -> _Place:
@@ -99,7 +101,9 @@ def _parse(url: str, subject: str) -> _Place:
 
 
 @contextmanager
-def _get(place: _Place, deadline: float) -> Iterator[http.client.HTTPResponse]:
+def _get(
+    place: _Place, tls: ssl.SSLContext | None, deadline: float
+) -> Iterator[http.client.HTTPResponse]:
     with ExitStack() as stack:
         link = stack.enter_context(_dial(place, deadline))
         stack.enter_context(current_caller().watching(link, deadline - time.monotonic()))
@@ -107,8 +111,8 @@ def _get(place: _Place, deadline: float) -> Iterator[http.client.HTTPResponse]:
         connection = stack.enter_context(
             closing(http.client.HTTPConnection(place.host, place.port))
         )
-        if place.secure:
-            link = _tls().wrap_socket(link, server_hostname=place.host)
+        if tls is not None:
+            link = tls.wrap_socket(link, server_hostname=place.host)
             connection.default_port = _PORTS["https"]  # which the Host header then leaves out
         connection.sock = link
         headers = {"User-Agent": "saltern", "Accept": "*/*", "Connection": "close"}
@@ -130,11 +134,6 @@ def _dial(place: _Place, deadline: float) -> socket.socket:
         except OSError as error:
             failure = error
     raise failure
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()
 
 
 def _save(response: http.client.HTTPResponse, host: str, file: IO[bytes]) -> None:

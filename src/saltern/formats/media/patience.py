@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
+from saltern.contracts.errors import EngineError
+
 _LOOK_S = 0.05
 
 
-class Abandoned(Exception):
+class Abandoned(EngineError):
     """Nobody waits for this work any more."""
 
 
@@ -29,7 +31,7 @@ class Caller:
 
     def check(self) -> None:
         if self._left:
-            raise Abandoned
+            raise Abandoned("The reading of the media was stopped.")
 
     @contextmanager
     def holding(self, place: threading.Semaphore) -> Iterator[None]:

@@ -12,6 +12,7 @@ from av.sidedata.sidedata import Type
 from av.stream import Disposition
 from PIL import Image
 
+from saltern.contracts.limits import MAX_VIDEO_PIXELS
 from saltern.formats.media.containers import open_container, prepare_decoder
 from saltern.formats.media.images import check_size
 from saltern.formats.media.lengths import check_whole
@@ -40,18 +41,32 @@ class VideoFile:
         self._file = file
         with open_container(file, _EXPECTED) as container:
             stream = _track(container)
-            pixels = stream.width * stream.height
-            if pixels:
-                check_size(stream.width, stream.height, "a frame")
+            pixels = _frame_pixels(stream)
             self._tick_s = float(stream.time_base or 0)
             self._index(container, stream)
             self._fps = self._rate(stream)
+        if not pixels:  # a probe forgets a size that it refuses
+            with open_container(file, _EXPECTED, probe=False) as container:
+                pixels = _frame_pixels(_track(container))
         count = len(self._stamps)
         if not large and (pixels > _SMALL_FRAME_PIXELS or count * pixels > _SMALL_PIXELS):
             raise NeedsRoom
         self._turn: Image.Transpose | None = None
         [(_, first)] = self.pictures([0])
         self.found = Found(first.width, first.height, count, self._fps)
+
+    def check_work(self, indices: Sequence[int]) -> None:
+        """A frame needs all those since its key frame, and a tiny file can have very many."""
+        keys = np.searchsorted(self._stamps, self._key_stamps) if self._timed else np.zeros(1)
+        count = done = 0
+        for index in indices:
+            count += index + 1 - max(done, int(keys[np.searchsorted(keys, index, "right") - 1]))
+            done = index + 1
+        if (pixels := count * self.found.width * self.found.height) > MAX_VIDEO_PIXELS:
+            raise Refused(
+                f"sampling the video means decoding {count} frames, which is {pixels} pixels, "
+                f"and the limit is {MAX_VIDEO_PIXELS}. Shorten it, or scale it down."
+            )
 
     def pictures(self, indices: Sequence[int]) -> Iterator[tuple[float, Image.Image]]:
         """The frames at these ascending indices, upright, each after its time from the first."""
@@ -130,6 +145,13 @@ class VideoFile:
                 if frame is None or place < (self._stamps[near] if self._timed else near):
                     raise ValueError(f"frame {index} cannot be decoded")
                 yield frame
+
+
+def _frame_pixels(stream: av.VideoStream) -> int:
+    """Zero if it is not known."""
+    if pixels := stream.width * stream.height:
+        check_size(stream.width, stream.height, "a frame")
+    return pixels
 
 
 def _track(container: InputContainer) -> av.VideoStream:

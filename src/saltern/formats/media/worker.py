@@ -32,6 +32,7 @@ from saltern.formats.media.video import VideoFile
 _NICENESS = 5  # of work on a large file, since the kernels want every core
 # A decoder cannot open a module's file, so what the libraries import late is imported early.
 _LATE_IMPORTS = (
+    "PIL.ImageCms",
     "PIL.ImageMath",
     "PIL.ImageOps",
     "av.sidedata.motionvectors",
@@ -148,6 +149,7 @@ def _decode(
         video = VideoFile(file, large=job.large)
         wire.send(connection, video.found)
         wanted = decode(wire.receive(stream), type=wire.Wanted)
+        video.check_work(wanted.indices)
         pictures = video.pictures(wanted.indices)
     for time_s, picture in pictures:
         rows = resized(picture, (wanted.width, wanted.height)).tobytes()
