@@ -27,10 +27,12 @@ _HOMES = {
     "SalternError": "saltern.contracts.errors",
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
+    "Segment": "saltern.text.speech.transcript",
     "SpecDecCounters": "saltern.contracts.request",
     "StructuredOutputs": "saltern.contracts.structured",
     "Tenant": "saltern.contracts.tenancy",
     "TokenScore": "saltern.contracts.request",
+    "Transcript": "saltern.text.speech.transcript",
 }
 
 __all__ = [
@@ -56,10 +58,12 @@ __all__ = [
     "SalternError",
     "Sampling",
     "SamplingParams",
+    "Segment",
     "SpecDecCounters",
     "StructuredOutputs",
     "Tenant",
     "TokenScore",
+    "Transcript",
     "__version__",
 ]
 
@@ -90,6 +94,7 @@ if TYPE_CHECKING:
     from saltern.launch.governor import ResourceGovernor
     from saltern.launch.llm import LLM
     from saltern.launch.router import Router
+    from saltern.text.speech.transcript import Segment, Transcript
 
     __version__: str
 else:

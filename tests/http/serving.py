@@ -53,6 +53,8 @@ CALLER_ROUTES = {
     "POST /rerank",
     "POST /score",
     "POST /tokenize",
+    "POST /v1/audio/transcriptions",
+    "POST /v1/audio/translations",
     "POST /v1/chat/interactive",
     "POST /v1/embeddings",
     "POST /v1/encode",

@@ -26,6 +26,7 @@ from saltern.text.chat import ChatTemplate
 from saltern.text.conversation import Conversation
 from saltern.text.parsers.markup import ReplyPlan
 from saltern.text.parsers.parser import ReplyParser
+from saltern.text.speech.whisper import Whisper
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 from saltern.text.vision.parts import MediaPart
 from saltern.text.vision.slots import first_part
@@ -60,6 +61,7 @@ class ServedModel:
     eos_token_ids: tuple[int, ...] = ()
     reader: MediaReader = field(default_factory=MediaReader)
     vision: Vision | None = None  # if the model takes images
+    speech: Whisper | None = None  # if it is a transcriber
 
     @property
     def modalities(self) -> list[str]:
@@ -79,6 +81,11 @@ class ServedModel:
         if self.encoder is None:
             raise wrong_kind(self.info.kind, "embedder", "cross_encoder")
         return self.encoder
+
+    def require_speech(self) -> Whisper:
+        if self.speech is None:
+            raise wrong_kind(self.info.kind, "transcriber")
+        return self.speech
 
     def encode_prompt(
         self,

@@ -19,6 +19,7 @@ from saltern.frontends.vision import Vision
 from saltern.launch.directory import Directory
 from saltern.launch.manifest import Manifest, read_facts
 from saltern.text.chat import ChatTemplate
+from saltern.text.speech.whisper import load_whisper
 from saltern.text.tokenizer import Tokenizer
 from saltern.text.vision.registry import load_processor
 from saltern.transport.resuming import ResumingEngine
@@ -42,6 +43,12 @@ def serve_model(
             reasoning_parser=manifest.reasoning_parser,
         )
     reader = MediaReader(allowed_domains=manifest.allowed_media_domains)
+    speech = None
+    if info.kind == "transcriber":
+        speech = load_whisper(Path(manifest.source), tokenizer)
+    if info.media is not None:
+        with suppress(InvalidOption):  # without the extra, each file is refused
+            reader.warm()
     return ServedModel(
         name=manifest.name,
         engine=engine,
@@ -55,6 +62,7 @@ def serve_model(
         eos_token_ids=tuple(manifest.eos_token_ids),
         reader=reader,
         vision=_serve_vision(manifest, tokenizer, info, reader),
+        speech=speech,
     )
 
 
@@ -65,8 +73,6 @@ def _serve_vision(
         return None
     processor = load_processor(Path(manifest.source), manifest.processor)
     choices = processor.defaults.with_detail(manifest.image_detail)
-    with suppress(InvalidOption):  # without the extra, each image is refused
-        reader.warm()
     return Vision(
         processor=processor,
         shape=info.media,

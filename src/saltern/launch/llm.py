@@ -17,12 +17,16 @@ from saltern.frontends.batch import Batch
 from saltern.frontends.encoding import Inputs, Rows, Texts
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, check_priority
+from saltern.frontends.transcription import Transcription
 from saltern.launch.blocking import run_blocking
 from saltern.launch.llm_arguments import as_batch, as_tenant, holds, new_id, spread
 from saltern.launch.llm_controls import Controls
+from saltern.launch.llm_speech import Audio, transcribe_all
 from saltern.launch.snapshots import snapshots
 from saltern.text.conversation import Conversation
 from saltern.text.inputs import Cut
+from saltern.text.speech.transcript import Transcript
+from saltern.text.speech.whisper import Task
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -127,6 +131,42 @@ class LLM(Controls):
         async with aclosing(snapshots(self.served.stream(job))) as outputs:
             async for output in outputs:
                 yield output
+
+    def transcribe(
+        self,
+        audio: Audio | Sequence[Audio],
+        params: Params = None,
+        *,
+        language: str | None = None,
+        task: Task = "transcribe",
+        prompt: str = "",
+        timestamps: bool = False,
+        fallback: bool = True,
+        cache_salt: str | None = None,
+        tenant: Tenant | str | None = None,
+        priority: int = 0,
+    ) -> list[Transcript]:
+        """The words of one recording or a list of them. Always returns a list.
+
+        Each is a path, a file's bytes, or an array of samples at 16 kHz.
+        """
+        self._check_open()
+        opening = self.served.require_speech().opening(prompt, language, task, timestamps)
+        batch = as_batch(audio, "audio", single=not isinstance(audio, list | tuple))
+        works = [
+            Transcription(
+                self.served,
+                opening,
+                each,
+                request_id=new_id(),
+                fallback=fallback,
+                cache_salt=cache_salt,
+                tenant=as_tenant(tenant),
+                priority=priority,
+            )
+            for each in spread(params, len(batch))
+        ]
+        return run_blocking(transcribe_all(self.served, batch, works))
 
     def encode(
         self,

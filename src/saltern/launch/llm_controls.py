@@ -20,19 +20,19 @@ from saltern.launch.llm_life import Life
 class Controls(Life):
     @property
     def resource_governor(self) -> ResourceGovernor:
-        self.served.info.require("generator")
+        self.served.info.require("generator", "transcriber")
         return ResourceGovernor(self.served)
 
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The size of the cache in memory, under TensorRT-LLM's names."""
-        self.served.info.require("generator")
+        self.served.info.require("generator", "transcriber")
         load = run_blocking(self.engine.load())
         blocks, size = load.total_kv_blocks, load.kv_block_size
         return {"maxNumBlocks": blocks, "tokensPerBlock": size, "maxNumTokens": blocks * size}
 
     def get_kv_cache_load(self) -> dict[str, Any]:
         """The blocks that live requests hold, under TensorRT-LLM's names. It never waits."""
-        self.served.info.require("generator")
+        self.served.info.require("generator", "transcriber")
         load = run_blocking(self.engine.load())
         totals = {
             "timestampUnixNanos": time.time_ns(),
@@ -44,7 +44,7 @@ class Controls(Life):
 
     def get_openengine_discovery(self) -> dict[str, Any]:
         """What gRPC's clients learn of an engine, as plain values under OpenEngine's names."""
-        self.served.info.require("generator")
+        self.served.info.require("generator", "transcriber")
         return {
             "server": discovery.server_facts(self.served),
             "model": discovery.model_facts(self.served, str(self.hf_model_dir)),

@@ -26,6 +26,7 @@ class Answer:
         self._request = order.job.request
         self._score_from = order.score_from
         self._pieces, self._eos = model.tokenizer.vocabulary.pieces, model.eos_token_ids
+        self.prompt_tokens = len(self._request.prompt)
         self.cached_tokens = self.completion_tokens = 0
 
     def prompt(self, result: RequestOutput) -> bytes:
@@ -39,6 +40,7 @@ class Answer:
 
     def update(self, result: RequestOutput, choice: CompletionOutput) -> Iterator[schema.Message]:
         self.cached_tokens, self.completion_tokens = result.cached_tokens, result.completion_tokens
+        self.prompt_tokens = len(result.prompt_token_ids)
         if choice.token_ids_diff or choice.text_diff:
             yield self._tokens(choice)
         if choice.finish_reason is not None:
@@ -100,7 +102,7 @@ class Answer:
 
     def _last(self, response: schema.Message) -> schema.Message:
         usage = response.usage
-        usage.prompt_tokens = len(self._request.prompt)
+        usage.prompt_tokens = self.prompt_tokens
         usage.completion_tokens = self.completion_tokens
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens
         usage.cached_prompt_tokens = self.cached_tokens

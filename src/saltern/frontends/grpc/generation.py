@@ -76,6 +76,7 @@ class Generation:
                 await call.reply(state.answer.failed(told))
         finally:
             if (answer := state.answer) is not None:
+                call.fields["prompt_tokens"] = answer.prompt_tokens
                 call.fields["cached_tokens"] = answer.cached_tokens
                 call.fields["completion_tokens"] = answer.completion_tokens
             if state.session is not None:
@@ -118,6 +119,8 @@ class Generation:
         priority = read_priority(call.headers)
         check_model(message.model, model.name)
         if not state.extended:
+            if model.speech is not None:
+                reserve(model.speech.window_bytes)
             model = model.within(call.tenant_name, message.kv.cache_salt, reserve)
             read = partial(read_order, message, model, state.request_id, priority)
             return read if message.media else read()
@@ -155,7 +158,8 @@ class Generation:
         call, answer = state.call, Answer(order, self._model)
         per_token = VALUE_BYTES * (1 + (order.job.request.sampling.prompt_logprobs or 0))
         prompt_sent = False
-        async with aclosing(self._model.run(order.job)) as updates:
+        run = self._model.run if order.recording is None else order.recording.run
+        async with aclosing(run(order.job)) as updates:
             async for result, choice in updates:
                 if choice is None:
                     state.answer = answer

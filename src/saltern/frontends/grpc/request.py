@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, RoleMismatch
 from saltern.contracts.handoff import KvSession
@@ -12,6 +13,7 @@ from saltern.contracts.openengine import schema
 from saltern.contracts.openengine.sessions import read_session
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.structured import StructuredOutputs
+from saltern.frontends.grpc.audio import Recording, read_audio
 from saltern.frontends.grpc.errors import Unsupported, lora_is_off
 from saltern.frontends.grpc.media import read_media
 from saltern.frontends.http.errors import respelled
@@ -33,6 +35,7 @@ _SPELLINGS = {
 class Order:
     job: Job
     score_from: int  # the first position of the prompt whose score is sent
+    recording: Recording | None = None  # which then runs the job
 
 
 def read_priority(headers: Sequence[tuple[str, str]]) -> int:
@@ -64,17 +67,21 @@ def read_order(
 ) -> Order:
     """It blocks. A prefill engine checks every field, and leaves them to the decode engine."""
     _check_supported(message)
+    salt = message.kv.cache_salt if message.kv.HasField("cache_salt") else None
+    settings: dict[str, Any] = {"request_id": request_id, "cache_salt": salt, "priority": priority}
+    recording = None
     try:
         params = _params(message, model.info.vocab_size)
-        job = model.prepare(
-            _prompt(message, model),
-            params,
-            request_id=request_id,
-            cache_salt=message.kv.cache_salt if message.kv.HasField("cache_salt") else None,
-            priority=priority,
-            default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
-            prompt_param=message.WhichOneof("input"),
-        )
+        if model.speech is not None:
+            job, recording = read_audio(message, model, params, **settings)
+        else:
+            job = model.prepare(
+                _prompt(message, model),
+                params,
+                default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
+                prompt_param=message.WhichOneof("input"),
+                **settings,
+            )
     except InvalidRequest as error:
         raise respelled(error, _SPELLINGS) from None
     start, param = message.response.prompt_logprob_start, "response.prompt_logprob_start"
@@ -86,7 +93,7 @@ def read_order(
     request = replace(job.request, bypass_prefix_cache=message.kv.bypass_prefix_cache)
     if model.info.role == "prefill":
         request = request.for_prefill()
-    return Order(replace(job, request=request), start)
+    return Order(replace(job, request=request), start, recording)
 
 
 def _number(headers: dict[str, str], name: str, low: int, high: int) -> int:

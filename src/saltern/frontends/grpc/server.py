@@ -81,7 +81,7 @@ class GrpcServer:
     ) -> None:
         """Any thread may call this, after `start`. The frontends of one engine share a file."""
         model = context.model
-        model.info.require("generator")
+        model.info.require("generator", "transcriber")
         aborts = Aborts(context, Recent(ids_file))
         control = Control(
             model=model,

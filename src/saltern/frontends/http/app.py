@@ -12,6 +12,7 @@ from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.routes.anthropic import anthropic_router
+from saltern.frontends.http.routes.audio import audio_router
 from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
@@ -73,6 +74,7 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
         generate_router(context, intake),
         pooling_router(context, intake),
         scoring_router(context, intake),
+        audio_router(context, intake),
         models_router(context),
         tokens_router(context, intake),
         status_router(context),

@@ -64,7 +64,11 @@ def described(forms: str) -> WrapValidator:
 
 
 def parse_body(data: bytearray, kind: type[BodyT]) -> BodyT:
-    fields = {name: value for name, value in parse_object(data).items() if value is not None}
+    return checked_body(parse_object(data), kind)
+
+
+def checked_body(given: Mapping[str, Any], kind: type[BodyT]) -> BodyT:
+    fields = {name: value for name, value in given.items() if value is not None}
     for name, neutral in kind.unsupported.items():
         if name in fields and fields[name] not in neutral:
             raise InvalidRequest(f"{name} is not supported by this server", param=name)
@@ -89,23 +93,28 @@ def _first_problem(error: ValidationError) -> InvalidRequest:
     return InvalidRequest(f"{path} {rule}, got {shown}", param=str(field))
 
 
-def documented(kind: type[Body], *, optional: bool = False, **more: Any) -> dict[str, Any]:
+def documented(
+    kind: type[Body], *, optional: bool = False, media_type: str = "application/json", **more: Any
+) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads this body. `more` goes beside it."""
-    return cast(dict[str, Any], _Documented(kind, optional, more))  # FastAPI only reads it
+    return cast(dict[str, Any], _Documented(kind, optional, media_type, more))  # it is only read
 
 
 class _Documented(Mapping[str, Any]):
     """Built when it is first read, since the schemas of all bodies would delay every start."""
 
-    def __init__(self, kind: type[Body], optional: bool, more: dict[str, Any]) -> None:
+    def __init__(
+        self, kind: type[Body], optional: bool, media_type: str, more: dict[str, Any]
+    ) -> None:
         self._kind = kind
         self._optional = optional
+        self._media_type = media_type
         self._more = more
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
         schema = self._kind.model_json_schema()
-        content = {"application/json": {"schema": _inline(schema, schema.pop("$defs", {}))}}
+        content = {self._media_type: {"schema": _inline(schema, schema.pop("$defs", {}))}}
         return {"requestBody": {"required": not self._optional, "content": content}, **self._more}
 
     def __getitem__(self, name: str) -> Any:

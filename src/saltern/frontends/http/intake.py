@@ -1,8 +1,8 @@
 """Receives request bodies, within limits on size, on time, and on the memory of all together."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing
 
 from fastapi import Request
 
@@ -27,10 +27,16 @@ class Intake:
         self._workers = Workers()
         self._timeout_s = client_timeout_s
         self._allowance = Allowance()
-        self.media = MediaAllowance()
+        self._media = MediaAllowance()
 
     def lanes_of(self, request: Request) -> Lanes:
         return Lanes(self._workers, _tenant_name(request))
+
+    def media_of(self, request: Request) -> Callable[[int], None]:
+        """A function that takes memory for decoded media until the request is answered."""
+        held = ExitStack()
+        when_answered(request, held.close)
+        return held.enter_context(self._media.holding(_tenant_name(request)))
 
     async def read(
         self, request: Request, kind: type[BodyT], *, optional: bool = False
@@ -41,11 +47,16 @@ class Intake:
         it on the event loop, and answer 422.
         """
         _check_headers(request)
-        data, size_bytes = await self._receive(request)
+        data, size_bytes = await self._receive(request, Outline())
         if optional and not data:
             data += b"{}"
         lanes = self.lanes_of(request)
         return await lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
+
+    async def read_bytes(self, request: Request) -> bytearray:
+        """A body that is not JSON."""
+        data, _ = await self._receive(request, None)
+        return data
 
     async def stream(self, request: Request, limit_bytes: int) -> AsyncGenerator[bytes, None]:
         """The body's pieces as they come, for a caller that does not keep them in memory."""
@@ -66,8 +77,8 @@ class Intake:
         chunk, more, _ = await self._next_chunk(request, self._timeout_s)
         return chunk, more
 
-    async def _receive(self, request: Request) -> tuple[bytearray, int]:
-        data, outline, held_bytes = bytearray(), Outline(), 0
+    async def _receive(self, request: Request, outline: Outline | None) -> tuple[bytearray, int]:
+        data, held_bytes = bytearray(), 0
         tenant = _tenant_name(request)
 
         def release() -> None:
@@ -76,8 +87,12 @@ class Intake:
         when_answered(request, release)  # not sooner: the parsed body lives as long
         async with aclosing(self.stream(request, MAX_BODY_BYTES)) as chunks:
             async for chunk in chunks:
-                outline.feed(chunk)
-                size_bytes = len(data) + len(chunk) + outline.values * VALUE_BYTES
+                size_bytes = len(data) + len(chunk)
+                if outline is None:
+                    size_bytes *= 2  # a form's file is copied out of it
+                else:
+                    outline.feed(chunk)
+                    size_bytes += outline.values * VALUE_BYTES
                 if size_bytes > FREE_BYTES:
                     if not self._allowance.take(tenant, size_bytes - held_bytes):
                         raise HttpError(429, FULL, headers={"Retry-After": "1"})

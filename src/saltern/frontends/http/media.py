@@ -1,7 +1,6 @@
 """What the routes share for images and video: two fields, LMDeploy's, and where the work runs."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +11,6 @@ from saltern.contracts.limits import MAX_TOKENIZED
 from saltern.frontends.http.body import Body
 from saltern.frontends.http.connection import while_connected
 from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.router import when_answered
 from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import ServedModel
 from saltern.frontends.truncation import Truncation
@@ -76,10 +74,7 @@ async def prepared(
     lanes, fields = intake.lanes_of(request), dict(body)
     if model.vision is None or not await lanes.run(size_bytes, partial(_holds_media, fields)):
         return await lanes.run(size_bytes, partial(work, model))
-    held = ExitStack()
-    when_answered(request, held.close)
-    reserve = held.enter_context(intake.media.holding(lanes.tenant))
-    private = model.within(lanes.tenant, fields.get("cache_salt"), reserve)
+    private = model.within(lanes.tenant, fields.get("cache_salt"), intake.media_of(request))
     return await while_connected(request.receive, model.reader.run(partial(work, private)))
 
 

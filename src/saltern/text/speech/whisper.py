@@ -51,6 +51,10 @@ class Whisper:
     suppressed_first: tuple[int, ...]
     latest_start: int | None
 
+    @property
+    def window_bytes(self) -> int:
+        return mel.WINDOW_FRAMES * self.bins * 4
+
     def rules(self, *, timestamps: bool) -> TranscriptRules:
         return TranscriptRules(
             end=self.end,
@@ -59,6 +63,19 @@ class Whisper:
             latest_start=self.latest_start,
             suppressed=self.suppressed,
             suppressed_first=self.suppressed_first,
+        )
+
+    def opening(self, prompt: str, language: str | None, task: Task, timestamps: bool) -> Opening:
+        """From a caller's own words."""
+        if task not in ("transcribe", "translate"):
+            raise InvalidRequest("task must be transcribe or translate", param="task")
+        if not isinstance(prompt, str):
+            raise InvalidRequest("prompt must be a string", param="prompt")
+        return Opening(
+            context=self._context(prompt),
+            language=None if language is None else self.language_code(language, "language"),
+            task=task,
+            timestamps=bool(timestamps),
         )
 
     def language_code(self, given: object, param: str) -> str:
@@ -72,7 +89,7 @@ class Whisper:
         message = f"{param} got {shown}, and this model has only {', '.join(sorted(known))}"
         raise InvalidRequest(message, param=param)
 
-    def context(self, text: str) -> tuple[int, ...]:
+    def _context(self, text: str) -> tuple[int, ...]:
         """The end of a caller's prompt. What spells a control token or a timestamp stays text."""
         if not (text := text.strip()):
             return ()

@@ -69,7 +69,7 @@ def cache_router(context: ServerContext, intake: Intake) -> APIRouter:
 
     async def guard(request: Request) -> None:
         await check_key(request)
-        context.model.info.require("generator")  # an encoder has no cache
+        context.model.info.require("generator", "transcriber")  # an encoder has no cache
 
     router = group_router("cache", guard)
     control = CacheControl(context.model)
