@@ -67,3 +67,11 @@ def run_alone(runner, tokens, *, chunk=1024, block_size=16):
         piece.start, piece.stop = start, min(start + chunk, len(tokens))
         runner.forward([piece])
     return logprobs(runner)
+
+
+def encode_tile(runner, tile):
+    encoder = runner.media_encoder
+    encoder.begin(tile)
+    *early, rows = (encoder.advance() for _ in range(encoder.stages))
+    assert all(each is None for each in early)
+    return rows

@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from saltern.backends.cpu.backend import CpuBackend
-from saltern.backends.runner import Capacity, Embedded, Runner, Slice
+from saltern.backends.runner import Capacity, Embedded, Slice
 from saltern.backends.torch.backend import TorchBackend
 from saltern.contracts.media import Tile
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_model
+from tests.backends.driving import encode_tile
 
 MAX_MEAN_KL = 0.001
 LLAMA3 = {
@@ -59,7 +60,7 @@ def saltern_logprobs(
     )
     logits = []
     with closing(loader.load(capacity, no_progress)) as runner:
-        embedded = [Embedded(tile.start, encoded(runner, tile.data)) for tile in tiles]
+        embedded = [Embedded(tile.start, encode_tile(runner, tile.data)) for tile in tiles]
         for start in range(0, len(tokens), _CHUNK):
             stop = min(start + _CHUNK, len(tokens))
             piece = Slice(array("i", tokens), blocks, start, stop, stop - start, window_blocks)
@@ -67,14 +68,6 @@ def saltern_logprobs(
             runner.forward([piece])
             logits += map(runner.logits, range(stop - start))
     return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
-
-
-def encoded(runner: Runner, tile: bytes) -> np.ndarray:
-    encoder = runner.media_encoder
-    encoder.begin(tile)
-    *earlier, rows = [encoder.advance() for _ in range(encoder.stages)]
-    assert all(result is None for result in earlier)
-    return rows
 
 
 def within(embedded: Sequence[Embedded], start: int, stop: int) -> list[Embedded]:

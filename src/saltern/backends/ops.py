@@ -78,6 +78,23 @@ class Rope:
     scale: float = 1.0  # of each sine and cosine
 
 
+MEMORY_UNIT = 256
+"""Placeholders come in multiples of this, so that no span of keys holds both them and tokens."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Memory:
+    """What cross-attention sees: a tower's rows, embedded at the first positions of a sequence.
+
+    Those positions are placeholders. They take no part in the model but for this product, and
+    learned positions count from their end. Only the native backend has it.
+    """
+
+    keys_values: Matrix  # as [k | v]
+    rows: int
+    positions: int  # `rows`, and padding that nothing sees
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention:
     heads: int
@@ -91,6 +108,7 @@ class Attention:
     scale: float | None = None  # of the scores; None is `head_dim ** -0.5`
     soft_cap: float | None = None  # applied to the scaled scores, as by `Ops.soft_cap`
     sinks: Tensor | None = None  # per head, the score of one more key, whose value is zero
+    memory: Memory | None = None  # makes it cross-attention
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +180,8 @@ class Ops(Protocol[Rows]):
         """Store the keys and values of rows laid out as [q | k | v], then attend.
 
         Each causal call that a model makes has a KV cache layer of its own: in the window blocks
-        if it has a window, and otherwise in the ordinary blocks.
+        if it has a window, and otherwise in the ordinary blocks. With a memory the rows are only
+        queries, and the call shares the layer of the one before it.
         """
 
     def wanted(self, x: Rows) -> Rows:

@@ -49,6 +49,12 @@ def plan_memory(
         capacity = _default_pool(backend, options, length, usable_bytes)
     else:
         capacity = _given_pool(backend, options, length, options.kv_cache_size)
+    if (
+        (media := backend.footprint.media)
+        and media.leads
+        and capacity.max_model_len < max_positions
+    ):
+        raise _whole_context_needed(backend, options, max_positions)
     plan = MemoryPlan(
         capacity=capacity,
         max_num_seqs=options.max_num_seqs,
@@ -69,6 +75,20 @@ def plan_memory(
             format_size(plan.kv_cache_bytes),
         )
     return plan
+
+
+def _whole_context_needed(backend: Backend, options: EngineOptions, length: int) -> InvalidOption:
+    needed_bytes = _Prices(backend, options).context_bytes(blocks_for(length, options.block_size))
+    if options.max_model_len:
+        remedy = "Leave --max-model-len unset"
+    elif options.kv_cache_size is not None:
+        remedy = f"Raise --kv-cache-size to {needed_bytes}"
+    else:
+        remedy = "Allow more memory, or use a smaller model"
+    return InvalidOption(
+        f"A speech recognition model needs its whole context of {length} tokens, which is one "
+        f"window of audio and its text, in {format_size(needed_bytes)} of KV cache. {remedy}."
+    )
 
 
 def _given_pool(backend: Backend, options: EngineOptions, length: int, size_bytes: int) -> Capacity:

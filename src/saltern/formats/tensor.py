@@ -34,6 +34,7 @@ class Tensor:
     row_step: int = 1  # between this view's rows, in those of the whole
     column_bytes: int = 0  # if not 0, the file holds each column in one piece, this far apart
     exponents: "Tensor | None" = None  # MXFP4's, with one row for each of these rows
+    zeros: bool = False  # whatever the file holds
 
     @property
     def row_bytes(self) -> int:
@@ -75,6 +76,11 @@ class Tensor:
         """View a convolution's kernel as a matrix, with one row for each output."""
         assert not self.column_bytes
         return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])))
+
+    def zeroed(self) -> "Tensor":
+        """View zeros of this shape, such as the bias that one part of a matrix lacks."""
+        assert self.dtype in ITEM_BYTES
+        return replace(self, name=f"0 * {self.name}", zeros=True)
 
     def transposed(self) -> "Tensor":
         """View a matrix that is stored as [inputs, outputs]."""
@@ -118,6 +124,8 @@ class Tensor:
 
     def read_bytes(self, start: int, stop: int) -> Bytes:
         """Read some rows in their own dtype, as a contiguous [rows, row_bytes]."""
+        if self.zeros:
+            return np.zeros((stop - start, self.row_bytes), np.uint8)
         if self.column_bytes:
             item_bytes = ITEM_BYTES[self.dtype]
             columns = range(self.shape[1])

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from saltern.contracts.client import EngineClient, Health
 from saltern.contracts.encoding import EncoderClient, EncodeRequest
 from saltern.contracts.errors import EngineError
 from saltern.contracts.limits import MIN_PRIORITY
+from saltern.contracts.media import Media, MediaShape, Tile
 from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.request import Request, Sampling
 from saltern.frontends.tasks import running
@@ -17,11 +19,14 @@ _GIVE_UP_S = 30
 
 
 async def probe(
-    engine: EngineClient, monitor: EngineMonitor, encoder: EncoderClient | None = None
+    engine: EngineClient,
+    monitor: EngineMonitor,
+    encoder: EncoderClient | None = None,
+    shape: MediaShape | None = None,
 ) -> Health:
     """Every slot may be taken for minutes, so the steps of other requests count as proof too."""
     steps = _steps(monitor)
-    async with running([_finish(_one_token(engine, encoder))]) as (token,):
+    async with running([_finish(_one_token(engine, encoder, shape))]) as (token,):
         for _ in range(_GIVE_UP_S // _LOOK_EVERY_S):
             await asyncio.wait([token], timeout=_LOOK_EVERY_S)
             if token.done():
@@ -33,7 +38,9 @@ async def probe(
     return Health(False, f"The engine has computed nothing for {_GIVE_UP_S} s.")
 
 
-def _one_token(engine: EngineClient, encoder: EncoderClient | None) -> AsyncGenerator[object, None]:
+def _one_token(
+    engine: EngineClient, encoder: EncoderClient | None, shape: MediaShape | None
+) -> AsyncGenerator[object, None]:
     if encoder is not None:
         return encoder.encode(
             EncodeRequest(
@@ -48,6 +55,11 @@ def _one_token(engine: EngineClient, encoder: EncoderClient | None) -> AsyncGene
         admitted=True,
         probe=True,
     )
+    if shape is not None and shape.leads:  # the same tile each time, so the prefix cache has it
+        blank = Media(
+            modality=shape.modalities[0], tiles=(Tile(start=0, data=bytes(shape.tile_bytes)),)
+        )
+        request = replace(request, prompt=(0,) * (shape.tile_tokens + 1), media=(blank,))
     return engine.generate(request)
 
 

@@ -274,7 +274,7 @@ class ServedModel:
         if not (generate and health.ok):
             return health
         encoder = None if self.encoder is None else self.encoder.client
-        return await probe(self.engine, self.monitor, encoder)
+        return await probe(self.engine, self.monitor, encoder, self.info.media)
 
     def _unseen(self, part: MediaPart) -> InvalidRequest:
         return part.refusal(

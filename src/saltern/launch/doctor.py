@@ -65,7 +65,12 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
 def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
     tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
     template = load_chat_template(source, tokenizer, None)
-    _show("Chat template", "found" if template else "none; chat needs --chat-template")
+    tower = tower_of(model)
+    if tower and tower.shape.leads:
+        window = f"a window of audio takes {tower.shape.tile_tokens} tokens of the context"
+        _show("Kind", f"a speech recognition model: {window}")
+    else:
+        _show("Chat template", "found" if template else "none; chat needs --chat-template")
     backend, plan = plan_backend(model, options)
     _show_exactness(backend.footprint)
     capacity = plan.capacity

@@ -128,8 +128,9 @@ def _card(hosted: Hosted, plan: Plan) -> "Card":
 
     assert hosted.directory is not None
     manifest = read_facts(hosted.directory.manifest, Manifest)
-    if manifest.encoder:
-        raise ModelError(f"A Dynamo worker generates text, and {plan.model} is an encoder.")
+    if manifest.encoder or manifest.transcriber:
+        kind = "an encoder" if manifest.encoder else "a speech recognition model"
+        raise ModelError(f"A Dynamo worker generates text, and {plan.model} is {kind}.")
     if not (folder := Path(manifest.source)).is_dir():
         raise ModelError(
             f"Dynamo's frontend reads the tokenizer from a model's folder, and {plan.model} is a "

@@ -27,6 +27,7 @@ class Manifest:
     image_detail: str = "auto"
     video_frames: int | None = None
     allowed_media_domains: tuple[str, ...] = ()
+    transcriber: bool = False
     encoder: bool = False
     lower_case: bool = False  # of an encoder's texts, like the next
     prompt: str = ""  # goes before each

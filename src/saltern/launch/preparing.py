@@ -32,6 +32,7 @@ from saltern.models.registry import (
     is_encoder,
     read_family,
     takes_media,
+    transcribes,
 )
 from saltern.models.rope import MAX_POSITIONS
 from saltern.text.chat_files import load_chat_template
@@ -97,6 +98,12 @@ def prepare_text(
     """A generator's tokenizer, template and defaults. They need no weights."""
     source = checkpoint.gguf_file or checkpoint.folder
     tokenizer = Tokenizer(source, vocab_size=vocab_size)
+    transcriber = transcribes(checkpoint.config)
+    if transcriber and model_options.chat_template is not None:
+        raise InvalidOption(
+            f"--chat-template needs a text generation model, but {name} is a speech recognition "
+            "model. Leave it unset."
+        )
     chat_template = load_chat_template(
         source,
         tokenizer,
@@ -121,7 +128,8 @@ def prepare_text(
         chat_template=None if chat_template is None else chat_template.source,
         tool_call_parser=model_options.tool_call_parser,
         reasoning_parser=model_options.reasoning_parser,
-        generation_config=_generation_config(checkpoint, model_options),
+        generation_config={} if transcriber else _generation_config(checkpoint, model_options),
+        transcriber=transcriber,
         processor=_processor(name, checkpoint, tokenizer, model_options),
         image_detail=model_options.image_detail,
         video_frames=model_options.video_frames,

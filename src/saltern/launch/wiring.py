@@ -164,5 +164,6 @@ def _engine_info(
         weight_bytes=plan.weight_bytes,
         kv_cache_bytes=plan.kv_cache_bytes,
         pid=os.getpid(),
+        kind="transcriber" if footprint.media and footprint.media.leads else "generator",
         media=footprint.media,
     )

@@ -29,6 +29,7 @@ from saltern.models.qwen3_moe import read_qwen3_moe
 from saltern.models.sentence import read_recipe
 from saltern.models.smollm3 import read_smollm3
 from saltern.models.weights import Weights
+from saltern.models.whisper import WhisperWeights, read_whisper
 
 __all__ = [
     "build_encoder",
@@ -40,6 +41,7 @@ __all__ = [
     "is_encoder",
     "read_family",
     "takes_media",
+    "transcribes",
 ]
 
 
@@ -67,6 +69,7 @@ _FAMILIES: Mapping[str, _Family] = {
     "gpt2": _Family(read_gpt2, Gpt2Weights, "LMHeadModel"),
     "idefics3": _Family(read_idefics3, Idefics3Weights, "ForConditionalGeneration", media=True),
     "smolvlm": _Family(read_idefics3, Idefics3Weights, "ForConditionalGeneration", media=True),
+    "whisper": _Family(read_whisper, WhisperWeights, "ForConditionalGeneration", media=True),
 }
 
 
@@ -83,6 +86,11 @@ def check_supported(config: Mapping[str, Any], folder: Path | None = None) -> No
 def takes_media(config: Mapping[str, Any]) -> bool:
     family = _FAMILIES.get(str(config.get("model_type")))
     return family is not None and family.media
+
+
+def transcribes(config: Mapping[str, Any]) -> bool:
+    """Whether it is a speech recognition model, which generates from nothing but audio."""
+    return config.get("model_type") == "whisper"
 
 
 def build_model(checkpoint: Checkpoint, max_model_len: int | None = None) -> Model:

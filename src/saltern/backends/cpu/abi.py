@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 10  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 11  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -61,6 +61,8 @@ class Op(enum.IntEnum):
     INPUT = 18
     GATHER = 19
     TILE_ATTENTION = 20
+    REMEMBER = 21
+    CROSS_ATTENTION = 22
 
 
 # In the order of `enum activation`, `enum gating` and `enum pooling`.
@@ -89,6 +91,7 @@ class Shape(ctypes.Structure):
         *_fields(c_int32, "bidirectional token_types learned_positions first_position"),
         *_fields(c_int32, "window_layers window_blocks window"),
         *_fields(c_int32, "experts chosen renormalize tower"),
+        *_fields(c_int32, "memory_positions memory_rows"),
     )
 
 

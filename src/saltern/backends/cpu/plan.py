@@ -30,6 +30,7 @@ class Plan:
         self._layers = recorder.layers
         self._vocab_size, self._token_types = recorder.vocab_size, recorder.token_types
         self._positions, self._routing = recorder.positions, recorder.routing
+        self._memory = recorder.memory
         self.weights = list(dict.fromkeys(w for call in self.calls for w in call.weights))
         sizes = (weight.size_bytes(kernels) for weight in self.weights)
         *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
@@ -62,6 +63,8 @@ class Plan:
         )
         if self._routing:
             shape.experts, shape.chosen, shape.renormalize = self._routing
+        if self._memory:
+            shape.memory_positions, shape.memory_rows = self._memory.positions, self._memory.rows
         if capacity:
             shape.max_slices, shape.max_rows = capacity.max_slices, capacity.max_rows
             shape.max_wanted = capacity.max_wanted

@@ -9,6 +9,7 @@ from saltern.backends.cpu.calls import Buffer, RecordedCall, with_gating
 from saltern.backends.cpu.precision import Precision
 from saltern.backends.cpu.weights import PackedMatrix, PackedVector, Stack
 from saltern.backends.ops import (
+    MEMORY_UNIT,
     Activation,
     Attention,
     Clamped,
@@ -16,6 +17,7 @@ from saltern.backends.ops import (
     Gating,
     LayerNorm,
     Matrix,
+    Memory,
     Norm,
     Pooling,
     Positions,
@@ -36,6 +38,8 @@ class Recorder:
     token_types: int = 0
     positions: Positions | None = None
     routing: tuple[int, int, bool] | None = None  # every layer's experts, chosen and renormalize
+    memory: Memory | None = None
+    _memory_calls: int = 0
     _angles: dict[Rope, Buffer] = field(default_factory=dict)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Buffer:
@@ -134,6 +138,8 @@ class Recorder:
         heads, kv_heads, head_dim = _heads(attention)
         if head_dim > MAX_HEAD_DIM:
             raise ModelError(f"head_dim is {head_dim}; the kernels take at most {MAX_HEAD_DIM}.")
+        if attention.memory:
+            return self._cross_attention(qkv, attention, attention.memory)
         assert qkv.width == (heads + 2 * kv_heads) * head_dim and not qkv.wanted_only
         self.layers.append(attention)
         assert _heads(attention) == _heads(self.layers[0])
@@ -185,6 +191,22 @@ class Recorder:
         return self._add(
             RecordedCall(op=Op.JOIN, out=out, source=self.pool(x, modes[:-1]), add=last)
         )
+
+    def _cross_attention(self, queries: Buffer, attention: Attention, memory: Memory) -> Buffer:
+        """The placeholders' calls go before all the tokens' calls, and begin with an embedding."""
+        assert replace(attention, memory=None) == self.layers[-1] == self.layers[0]
+        assert not (attention.rope or attention.window or attention.scale or queries.wanted_only)
+        assert 0 < memory.rows <= memory.positions and not memory.positions % MEMORY_UNIT
+        layer, cut = len(self.layers) - 1, self._memory_calls
+        self.memory, self.calls, later = memory, self.calls[:cut], self.calls[cut:]
+        if not cut:
+            self._add(replace(later[0], out=Buffer(later[0].out.width)))
+        keys_values = self.linear(self.calls[0].out, memory.keys_values)
+        self._add(RecordedCall(op=Op.REMEMBER, out=Buffer(1), source=keys_values, layer=layer))
+        self._memory_calls = len(self.calls)
+        self.calls += later
+        out = Buffer(queries.width)
+        return self._add(RecordedCall(op=Op.CROSS_ATTENTION, out=out, source=queries, layer=layer))
 
     def _add_entries(self, op: Op, x: Buffer, table: Tensor) -> Buffer:
         assert table.shape[1:] == (x.width,) and not x.wanted_only

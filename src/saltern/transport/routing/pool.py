@@ -191,7 +191,7 @@ class Pool:
 
     def _unfit(self, asked_role: Role, known: Description) -> str:
         info, served = known.info, self.served
-        if info.kind != "generator":
+        if info.encode_limits is not None:
             return "It serves an encoder, and a router only generates."
         if (asked_role == "prefill") != (known.role == "prefill"):
             flag = "--prefill" if known.role == "prefill" else "--engine"

@@ -206,12 +206,13 @@ static void attend_span(const struct job *job, const struct piece *piece, int kv
   const int group = shape->heads / shape->kv_heads, dims = padded_head(shape),
             window = job->call->window;
   float *states[TILE_ROWS];
-  const struct cache *cache = &runtime->caches[reach_of(job->call)];
+  const enum reach reach = reach_of(job->call);
+  const struct cache *cache = &runtime->caches[reach];
   int rows = 0, pages = max_int(0, piece->first_key - span * SPAN) / PAGE_TOKENS;
   tile->cold = true;
   for (int m = 0; m < piece->member_count; m++) {
     struct member member = cache->members[piece->first_member + m];
-    int after = runtime->rows[member.row].position + 1 - span * SPAN;
+    int after = end_seen(shape, reach, runtime->rows[member.row].position) - span * SPAN;
     int begin = window ? max_int(0, after - window) : 0, end = min_int(after, SPAN);
     for (; pages * PAGE_TOKENS < end; pages++)
       tile->pages[pages] = page_at(shape, cache, piece->blocks, span * SPAN_PAGES + pages,

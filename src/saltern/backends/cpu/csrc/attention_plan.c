@@ -19,8 +19,13 @@ static int first_key(const struct planner *planner, int position) {
   return first_seen(&planner->runtime->shape, planner->reach, position);
 }
 
+static int spans_through(const struct planner *planner, int position) {
+  return divide_up(end_seen(&planner->runtime->shape, planner->reach, position), SPAN);
+}
+
 static struct spans seen_spans(const struct planner *planner, const struct slice *slice) {
-  return (struct spans){first_key(planner, slice->start) / SPAN, divide_up(slice->stop, SPAN)};
+  return (struct spans){first_key(planner, slice->start) / SPAN,
+                        spans_through(planner, slice->stop - 1)};
 }
 
 // The spans that both slices see to the end, and in which `leader` sees the same blocks as `slice`
@@ -124,7 +129,7 @@ static void plan_rows(struct planner *planner, const struct slice *slice, int fi
     *piece = (struct piece){
         .blocks = blocks_of(slice, planner->reach),
         .first_key = first_key(planner, start),
-        .end_span = divide_up(start + rows, SPAN),
+        .end_span = spans_through(planner, start + rows - 1),
         .first_member = planner->members,
     };
     add_members(planner, piece, first_row + start - slice->start, rows, 0);

@@ -64,6 +64,7 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
     CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
     CARVE(runtime.query_steps, rows * shape->heads);
     CARVE(runtime.lineages, shape->max_slices);
+    CARVE(runtime.parts, shape->memory_positions ? shape->max_slices : 0);
     for (int reach = 0; reach < REACHES; reach++) {
       CARVE(runtime.caches[reach].pieces, slots);
       CARVE(runtime.caches[reach].members, slots);
@@ -101,6 +102,11 @@ struct runtime *saltern_runtime(const struct shape *shape, struct pool *pool,
     window->layers = shape->window_layers;
     window->first_block = shape->blocks, window->end_block = shape->blocks + shape->window_blocks;
   }
+  if (shape->memory_positions) {  // whose keys and values lie in the same layers of the same blocks
+    struct cache *memory = &runtime->caches[REACH_MEMORY];
+    memory->pages = kv, memory->layers = shape->layers, memory->end_block = shape->blocks;
+    runtime->memory_calls = count_memory_calls(calls, call_count);
+  }
   runtime->pool = pool;
   runtime->calls = calls, runtime->call_count = call_count;
   return runtime;
@@ -113,7 +119,8 @@ static bool table_fits(const struct runtime *runtime, enum reach reach, const st
   const int32_t *blocks = blocks_of(slice, reach);
   const int end = divide_up(slice->stop, shape->block_size);
   if (end > entries) return false;
-  for (int i = first_seen(shape, reach, slice->start) / shape->block_size; i < end; i++)
+  const int first = reach == REACH_WINDOW ? first_seen(shape, reach, slice->start) : 0;
+  for (int i = first / shape->block_size; i < end; i++)
     if (blocks[i] < cache->first_block || blocks[i] >= cache->end_block) return false;
   return true;
 }
@@ -123,12 +130,14 @@ static bool slice_fits(const struct runtime *runtime, const struct slice *slice)
   if (slice->start < 0 || slice->start >= slice->stop || slice->stop > slice->token_count)
     return false;
   if (slice->wanted < 0 || slice->wanted > slice->stop - slice->start) return false;
+  const int past_memory = slice->stop - shape->memory_positions;
+  if (slice->wanted > max_int(0, past_memory)) return false;  // a placeholder has no logits
   if (!shape->bidirectional && !table_fits(runtime, REACH_ALL, slice, slice->block_count))
     return false;
   if (shape->window_layers && !table_fits(runtime, REACH_WINDOW, slice, slice->window_block_count))
     return false;
   if (shape->bidirectional && slice->start) return false;
-  if (shape->learned_positions && slice->stop > shape->learned_positions - shape->first_position)
+  if (shape->learned_positions && past_memory > shape->learned_positions - shape->first_position)
     return false;
   for (int i = slice->start; i < slice->stop; i++) {
     if (slice->tokens[i] < 0 || slice->tokens[i] >= shape->vocab_size) return false;
@@ -154,13 +163,13 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
   const int padding = shape->first_position - 1;
   runtime->row_count = runtime->wanted_count = 0;
   for (const struct slice *slice = slices; slice < slices + count; slice++) {
-    int next_position = shape->first_position + slice->start;
+    int next_position = shape->first_position + slice->start - shape->memory_positions;
     for (int position = slice->start; position < slice->stop; position++) {
       const int token = slice->tokens[position];
       if (position >= slice->stop - slice->wanted)
         runtime->wanted_rows[runtime->wanted_count++] = runtime->row_count;
       runtime->rows[runtime->row_count++] = (struct row){
-          .blocks = {slice->blocks, slice->window_blocks},
+          .blocks = {slice->blocks, slice->window_blocks, slice->blocks},
           .embedded = slice->embedded ? slice->embedded[position - slice->start] : NULL,
           .token = token,
           .position = position,
@@ -197,6 +206,8 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_MIX: for_each_row(&job, mix_rows); break;
     case OP_LINEAR:
     case OP_GLU: run_product(&job); break;
+    case OP_REMEMBER: for_each_row(&job, store_kv_rows); break;
+    case OP_CROSS_ATTENTION:
     case OP_ATTENTION: for_each_row(&job, store_kv_rows), run_attention(&job); break;
   }
 }
@@ -204,10 +215,16 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
 int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int32_t count) {
   if (!step_fits(runtime, slices, count)) return -1;
   fesetenv(FE_DFL_ENV);  // another library may have left this thread flushing subnormals
+  if (runtime->shape.memory_positions) {
+    list_rows(runtime, runtime->parts, cut_slices(runtime, slices, count, true));
+    for (int i = 0; i < runtime->memory_calls; i++) run_call(runtime, &runtime->calls[i]);
+    count = cut_slices(runtime, slices, count, false), slices = runtime->parts;
+  }
   list_rows(runtime, slices, count);
   for (int reach = 0; reach < REACHES; reach++)
     if (runtime->caches[reach].layers) plan_attention(runtime, reach, slices, count);
-  for (int i = 0; i < runtime->call_count; i++) run_call(runtime, &runtime->calls[i]);
+  for (int i = runtime->memory_calls; i < runtime->call_count; i++)
+    run_call(runtime, &runtime->calls[i]);
   return 0;
 }
 

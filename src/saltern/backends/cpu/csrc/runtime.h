@@ -24,10 +24,11 @@ INLINE size_t page_bytes(const struct shape *shape) {
   return 2 * page_half_bytes(shape) + 2 * VECTOR_BYTES;
 }
 
-// How far back a layer sees. Each reach has its own blocks, tables and plan.
-enum reach { REACH_ALL, REACH_WINDOW, REACHES };
+// Which keys a layer sees. Each reach has its own plan, and a window has its own blocks and tables.
+enum reach { REACH_ALL, REACH_WINDOW, REACH_MEMORY, REACHES };
 
 INLINE enum reach reach_of(const struct call *call) {
+  if (call->op == OP_CROSS_ATTENTION) return REACH_MEMORY;
   return call->window ? REACH_WINDOW : REACH_ALL;
 }
 INLINE const int32_t *blocks_of(const struct slice *slice, enum reach reach) {
@@ -35,7 +36,12 @@ INLINE const int32_t *blocks_of(const struct slice *slice, enum reach reach) {
 }
 // The earliest key that a query sees in any layer of a reach.
 INLINE int first_seen(const struct shape *shape, enum reach reach, int position) {
-  return reach == REACH_WINDOW ? max_int(0, position + 1 - shape->window) : 0;
+  if (reach == REACH_WINDOW) return max_int(0, position + 1 - shape->window);
+  return reach == REACH_ALL ? shape->memory_positions : 0;
+}
+// One past the latest.
+INLINE int end_seen(const struct shape *shape, enum reach reach, int position) {
+  return reach == REACH_MEMORY ? shape->memory_rows : position + 1;
 }
 
 // One token of the step.
@@ -110,12 +116,13 @@ struct runtime {
   struct shape shape;
   struct pool *pool;
   const struct call *calls;
-  int call_count;
+  int call_count, memory_calls;
   struct cache caches[REACHES];
 
   struct row *rows;
   int32_t *wanted_rows;
   int row_count, wanted_count;
+  struct slice *parts;  // see cut_slices
 
   char *operand;  // a product's left side, in the form that its matrix's format needs
   float *operand_steps;
@@ -169,6 +176,9 @@ INLINE void for_each_row(const struct job *job, task_fn *task) {
 void rms_normalize(const float *in, const float *weight, float epsilon, int width, float *out);
 void plan_attention(struct runtime *runtime, enum reach reach, const struct slice *slices,
                     int count);
+int count_memory_calls(const struct call *calls, int count);
+// Fills `runtime->parts` with the slices' placeholders, or with their tokens. Returns how many.
+int cut_slices(struct runtime *runtime, const struct slice *slices, int count, bool placeholders);
 
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
 task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows, gather_rows;

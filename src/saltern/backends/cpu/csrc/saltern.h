@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 10 };
+enum { ABI_VERSION = 11 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -57,6 +57,8 @@ enum op {
   OP_INPUT,  // does nothing: the caller has written its rows
   OP_GATHER,
   OP_TILE_ATTENTION,
+  OP_REMEMBER,  // stores a layer's keys and values of the placeholders; see memory.c
+  OP_CROSS_ATTENTION,
 };
 
 enum activation { ACT_NONE, ACT_GELU, ACT_GELU_TANH, ACT_RELU, ACT_SILU, ACT_TANH };
@@ -112,6 +114,8 @@ struct shape {
   int32_t window;                        // the widest
   int32_t experts, chosen, renormalize;  // as in ops.py's Experts, or 0
   int32_t tower;                         // the model is a media encoder; see saltern_run_stage
+  // A sequence's first positions are placeholders, and cross-attention sees the first of those.
+  int32_t memory_positions, memory_rows;  // whole spans, and any number; or both 0
 };
 
 struct slice {

@@ -1,4 +1,5 @@
 // Turns rows of [q | k | v] into fixed point: queries for this step, keys and values for the cache.
+// Cross-attention has the two apart: rows of [k | v] for its memory, and rows of q.
 #include "attention.h"
 #include "elementary.h"
 
@@ -53,19 +54,20 @@ void store_kv_rows(const void *context, int begin, int end, int thread) {
   const struct call *call = job->call;
   const int head_dim = shape->head_dim, dims = padded_head(shape);
   const enum reach reach = reach_of(call);
+  const size_t queries = call->op == OP_REMEMBER ? 0 : shape->heads;
   // Scores are powers of two.
   const float score_scale = LOG2_E / sqrtf((float)head_dim) * call->scale;
   float placed[MAX_HEAD_DIM] = {0};
   for (int r = begin; r < end; r++) {
     const struct row *row = &runtime->rows[r];
     const float *head = in_row(call, r), *angles = call->add ? add_row(call, r) : NULL;
-    for (size_t at = (size_t)r * shape->heads; at < (size_t)(r + 1) * shape->heads;
-         at++, head += head_dim) {
+    for (size_t at = r * queries; at < (r + 1) * queries; at++, head += head_dim) {
       place_head(call, head, call->query_norm, angles, head_dim, placed);
       float step = fixed_step(placed, head_dim, FIXED_LARGEST);
       to_fixed(placed, head_dim, step, runtime->queries + at * dims, dims);
       runtime->query_steps[at] = step * score_scale;
     }
+    if (call->op == OP_CROSS_ATTENTION) continue;
     char *page = page_at(shape, &runtime->caches[reach], row->blocks[reach],
                          row->position / PAGE_TOKENS, call->layer, 0);
     for (int h = 0; h < shape->kv_heads; h++, head += head_dim, page += page_bytes(shape)) {
