@@ -46,3 +46,6 @@ class Clock:
         noise = 1 + self._random.uniform(-self.jitter, self.jitter)
         self.steps_ms.append(self.step_ms(rows, keys) * noise)
         self._now_s += self.steps_ms[-1] / 1000
+
+    def wait(self, ms):
+        self._now_s += ms / 1000

@@ -13,6 +13,7 @@ class Proofreader:
     """A token's key is a checksum of its prefix. It has two tokens, so guesses can be right."""
 
     fingerprint = "proofreader"
+    media_encoder = None
 
     def __init__(self, window, *, hybrid):
         self.footprint = Footprint(

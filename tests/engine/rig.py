@@ -57,6 +57,7 @@ class Recorder:
         self.runner = runner
         self.capacity = capacity
         self.fingerprint = runner.fingerprint
+        self.media_encoder = runner.media_encoder
         self.sample, self.score, self.copy_block = runner.sample, runner.score, runner.copy_block
         self.read_block, self.write_block = runner.read_block, runner.write_block
         self.steps = []  # the (start, stop) of each slice

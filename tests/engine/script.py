@@ -15,6 +15,7 @@ class Script:
         backend="script", cpu_tier="scalar", threads=1, weight_bytes=0, kv_bytes_per_token=1
     )
     fingerprint = "script"
+    media_encoder = None
 
     def __init__(self, tokens):
         self.tokens = tokens

@@ -7,7 +7,9 @@ that is running keeps its blocks until it ends, but nobody else finds them.
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.control import Command
+from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import HandoffCommand
 from saltern.contracts.kv_events import Cursor, EventPage
 from saltern.contracts.tenancy import Namespace
@@ -34,6 +36,8 @@ class Truncate(Command[int], frozen=True):
     namespace: Namespace
     prefixes: tuple[tuple[int, ...], ...]
     keep: tuple[int, ...]
+    adapter: Adapter | None = None
+    marks: tuple[Mark, ...] = ()  # the media in each of the prefixes
 
 
 class Reset(Command[int], frozen=True):

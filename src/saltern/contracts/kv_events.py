@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from saltern.contracts.adapters import Adapter
+from saltern.contracts.extras import Extras
 from saltern.contracts.tenancy import Namespace
 
 MEMORY, DISK = 0, 1
@@ -20,8 +22,14 @@ class Created(Struct, frozen=True, array_like=True, tag=0):
     blocks_per_level: tuple[int, ...]
 
 
-class Chain(Struct, frozen=True, array_like=True):
-    """Blocks of one namespace and one level, each the parent of the next."""
+class _Extended(Struct, frozen=True, array_like=True, kw_only=True, omit_defaults=True):
+    """Keyword fields go last on the wire, where a reader that does not know them skips them."""
+
+    extras: tuple[Extras | None, ...] = ()  # one for each block, or none if all are plain text
+
+
+class Chain(_Extended, frozen=True):
+    """Blocks of one namespace, adapter and level, each the parent of the next."""
 
     namespace: Namespace
     parent_hash: int | None
@@ -32,6 +40,15 @@ class Chain(Struct, frozen=True, array_like=True):
     @property
     def tokens(self) -> list[int]:
         return array("i", self.packed_tokens).tolist()
+
+    @property
+    def extras_by_block(self) -> tuple[Extras | None, ...]:
+        return self.extras or (None,) * len(self.hashes)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        first = self.extras[0] if self.extras else None
+        return None if first is None else first.adapter
 
 
 class Stored(Chain, frozen=True, tag=1):

@@ -164,10 +164,10 @@ class KvCache:
         known = 0 if sequence.blocks else self._finder.find(sequence).length
         return len(sequence.tokens) - sequence.computed - known * self.block_size
 
-    def will_share(self, sequence: Sequence, leader: Sequence) -> bool:
-        """Tell whether a sequence could use the next block that `leader` fills."""
+    def will_share(self, sequence: Sequence, leader: Sequence, position: int) -> bool:
+        """Tell whether a sequence could use the block in which `leader` has this position."""
         size = self.block_size
-        index = leader.computed // size
+        index = position // size
         return (
             self._prefix_caching
             and min(len(sequence.tokens), len(leader.tokens)) // size > index
@@ -192,6 +192,7 @@ class KvCache:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:]
         sequence.computed = 0
+        sequence.rows.clear()
         if self.windows is not None:
             self.windows.release(sequence)
 
@@ -237,7 +238,10 @@ class KvCache:
             pool.promote(entry, block)
             return block
         tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
-        pool.publish(Entry(digest, parent, sequence.group.namespace, tokens, block))
+        group = sequence.group
+        pool.publish(
+            Entry(digest, parent, group.namespace, tokens, block, group.extras(index, size))
+        )
         return block
 
     def _filled(self, start: int, stop: int) -> range:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,13 +26,15 @@ from saltern.engine.grammar.guide import Guide
 from saltern.engine.handoff.decode import Decode
 from saltern.engine.handoff.prefill import Prefill
 from saltern.engine.handoff.side import Membership, Side
+from saltern.engine.media.feed import Feed
+from saltern.engine.media.tiles import tiles_of
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.meter import Meter
 from saltern.engine.recorder import Recorder
 from saltern.engine.roster import Event, Roster
 from saltern.engine.rules import Rules
 from saltern.engine.scheduler import Scheduler
-from saltern.engine.sequence import Group
+from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
 from saltern.formats.vocabulary import Vocabulary
@@ -80,8 +82,11 @@ class Engine:
         self._clock = clock
         self._cost = StepCost()
         self._side = _side_of(runner, membership, self._cache, self.board)
+        encoder = runner.media_encoder
+        self._media_shape = None if encoder is None else encoder.shape
+        self._feed = Feed(encoder, plan.capacity, clock, caching=prefix_caching)
         self._scheduler = Scheduler(
-            self._cache, plan.capacity, self._cost, clock, self.board, self._side
+            self._cache, plan.capacity, self._cost, clock, self.board, self._side, self._feed
         )
         self._guide = Guide(vocabulary, self._eos_token_ids)
         self._roster = Roster(
@@ -114,7 +119,8 @@ class Engine:
         """Check a request and build its state, for `add`. Raises InvalidRequest."""
         vocab_size = len(self._vocabulary.pieces)
         check_request(request, vocab_size=vocab_size, max_model_len=self._max_model_len)
-        self._side.check(request)
+        tiles = tiles_of(request, self._media_shape)
+        self._side.check(request, () if tiles is None else tiles.marks)
         rules = self._last_rules
         if rules is None or not rules.serve(request.sampling):
             check_lists(request.sampling, vocab_size=vocab_size)
@@ -128,7 +134,7 @@ class Engine:
         if request.resume is not None:
             endings = rules.stops.tokens
             check_resume(request.resume, request, vocab_size=vocab_size, ending_tokens=endings)
-        return Group(request, rules)
+        return Group(request, rules, tiles)
 
     def add(self, group: Group) -> None:
         self._roster.add(group)
@@ -151,23 +157,28 @@ class Engine:
             answer.set_result(result)
             return
         if isinstance(command, Reset | Evict):
-            self._side.drop(command.namespace if isinstance(command, Evict) else None)
+            namespace = command.namespace if isinstance(command, Evict) else None
+            self._side.drop(namespace)
+            self._feed.drop(namespace)
         self.governor.obey(command, answer)
 
     def vacate(self) -> None:
         self._guide.close()
         self._side.drop()
+        self._feed.start_afresh(self._feed.encoder)
         self._cache.pool.vacate()
         self.governor.announce()
 
     def clear_cache(self) -> None:
         self._side.drop()
+        self._feed.drop()
         self._cache.pool.reset()
         self.governor.announce()
 
     def adopt(self, runner: Runner) -> None:
         self._side.drop()
         self._runner = self._recorder.runner = self._side.runner = runner
+        self._feed.start_afresh(runner.media_encoder)
         self._cache.adopt(runner)
         self.governor.announce()
 
@@ -179,16 +190,21 @@ class Engine:
         self._side.news.clear()
         if news := self._roster.follow():
             return news
+        self._feed.advance(self._announce)
         started_s = self._clock()
         step = self._plan()
         if not step.slices:
-            self._await_work()
+            self._feed.expect(step.blocked, None)
+            self._await_work(0.0 if step.blocked else _LOAD_WAIT_S)
             return []
-        self._announce(step)
+        self._announce(step.sequences, self._cost.seconds(step.work))
+        self._cold_start_s = 0.0
         events = self._compute(step)
         self.rest()  # not after an exception, so that the board names who was there
-        work = step.work
-        self._cost.observe(work, self._clock() - started_s)
+        work, took_s = step.work, self._clock() - started_s
+        if step.typical:
+            self._cost.observe(work, took_s)
+        self._feed.expect(step.blocked, step.spare_s(took_s) if step.blocked else None)
         self.board.observe("step_tokens", work.stream_rows + work.prompt_rows)
         return events
 
@@ -196,6 +212,8 @@ class Engine:
         """Show that the engine is alive and computes nothing for about this long. Send events."""
         self.board.beat(self._hang_timeout_s + seconds)
         self._cache.follow_disk()
+        if self.idle:
+            self._feed.expect([], None)
         if self._side.tidy():
             self.post_usage()
         self.governor.flush()
@@ -234,15 +252,15 @@ class Engine:
         self._guide.close()
         self._runner.close()
 
-    def _await_work(self) -> None:
-        """All that could run is waiting for its grammar, the disk or another engine."""
+    def _await_work(self, wait_s: float) -> None:
+        """All that could run is waiting for its grammar or media, the disk or another engine."""
         self.post_usage()
         if self._guide.busy:
-            self._guide.wait(_LOAD_WAIT_S)
+            self._guide.wait(wait_s)
         elif self._cache.reading:
-            self._cache.follow_disk(_LOAD_WAIT_S)
+            self._cache.follow_disk(wait_s)
         else:
-            self._side.news.wait(_LOAD_WAIT_S)
+            self._side.news.wait(wait_s)
         self.rest()
 
     def _compute(self, step: Step) -> list[Event]:
@@ -268,10 +286,9 @@ class Engine:
             raise
         return step
 
-    def _announce(self, step: Step) -> None:
-        slack_s = _SLOWEST_STEP * self._cost.seconds(step.work) + self._cold_start_s
-        self._cold_start_s = 0.0
-        keys = {sequence.group.request.key for sequence in step.sequences}
+    def _announce(self, sequences: Collection[Sequence], expected_s: float) -> None:
+        slack_s = _SLOWEST_STEP * expected_s + self._cold_start_s
+        keys = {sequence.group.request.key for sequence in sequences}
         self.board.beat(self._hang_timeout_s + slack_s, keys)
         self.post_usage()
 

@@ -16,7 +16,7 @@ from saltern.contracts.kv_events import Chain, Change, Cursor, EventPage, KvEven
 BUFFER_BYTES = 8 * 2**20
 PAGE_EVENTS = 1024
 
-_EVENT_BYTES, _HASH_BYTES = 300, 44  # about what the Python objects take
+_EVENT_BYTES, _HASH_BYTES, _EXTRAS_BYTES = 300, 44, 200  # about what the Python objects take
 
 
 class EventLog:
@@ -58,4 +58,6 @@ def _size_bytes(change: Change) -> int:
         size_bytes += _HASH_BYTES * len(change.hashes)
     if isinstance(change, Chain):
         size_bytes += len(change.packed_tokens) + len(change.namespace.cache_salt or "")
+        uuids = {mark.uuid or "" for each in change.extras if each for mark in each.marks}
+        size_bytes += _EXTRAS_BYTES * len(change.extras) + sum(map(len, uuids))
     return size_bytes

@@ -21,6 +21,7 @@ from saltern.contracts.cache_commands import (
     Usage,
 )
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.extras import extras_of
 from saltern.contracts.kv_events import MEMORY, Cursor, EventPage
 from saltern.engine.blocks import BlockPool
 from saltern.engine.event_log import PAGE_EVENTS, EventLog
@@ -115,7 +116,8 @@ class Governor:
         for tokens, keep in zip(prefixes, command.keep, strict=True):
             digest = root
             for stop in range(size, len(tokens) + 1, size):
-                digest = block_hash(digest, tokens[stop - size : stop])
+                extras = extras_of(command.adapter, command.marks, stop - size, size)
+                digest = block_hash(digest, tokens[stop - size : stop], extras)
                 if (entry := self._pool.index.find(digest)) is None:
                     break
                 if stop > keep:

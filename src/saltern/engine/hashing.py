@@ -1,4 +1,4 @@
-"""Names a block by a SHA-256 chain over its namespace and every token up to its end.
+"""Names a block by a SHA-256 chain over its namespace, and every token and extra up to its end.
 
 The disk tier's files go by these names, so a change here needs a new format version there.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 
+from saltern.contracts.extras import Extras
 from saltern.contracts.tenancy import Namespace
 
 
@@ -17,8 +18,10 @@ def root_hash(namespace: Namespace) -> bytes:
     return hashlib.sha256(b"\x01" + b"".join(parts)).digest()
 
 
-def block_hash(parent: bytes, tokens: array[int]) -> bytes:
-    return hashlib.sha256(b"\x02" + parent + tokens.tobytes()).digest()
+def block_hash(parent: bytes, tokens: array[int], extras: Extras | None) -> bytes:
+    if extras is None:
+        return hashlib.sha256(b"\x02" + parent + tokens.tobytes()).digest()
+    return hashlib.sha256(b"\x03" + parent + tokens.tobytes() + extras.key).digest()
 
 
 def event_hash(digest: bytes) -> int:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from saltern.backends.runner import NO_BLOCK
+from saltern.contracts.adapters import Adapter
+from saltern.contracts.extras import Extras
 from saltern.contracts.kv_events import DISK, MEMORY, Change, Created, Removed, Stored, Updated
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.hashing import event_hash
@@ -24,6 +26,7 @@ class Entry:
     namespace: Namespace
     packed_tokens: bytes
     block: int | None  # None if it is only on disk
+    extras: Extras | None = None
     children: dict[Entry, None] = field(default_factory=dict)
     window: int = NO_BLOCK  # the window block of the same tokens, while there is one
     windows_lost: int = 0  # rises before that block can be put to another use
@@ -31,6 +34,11 @@ class Entry:
     @property
     def level(self) -> int:
         return DISK if self.block is None else MEMORY
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """As it was named when the block was stored. Its parent's may have had another name."""
+        return None if self.extras is None else self.extras.adapter
 
 
 class PrefixIndex:
@@ -117,7 +125,7 @@ def _chains(entries: Iterable[Entry]) -> list[list[Entry]]:
     by_tail: dict[Entry | None, list[Entry]] = {}
     for entry in entries:
         chain = by_tail.pop(entry.parent, None)
-        if chain is None:
+        if chain is None or chain[0].adapter != entry.adapter:
             chains.append(chain := [])
         chain.append(entry)
         by_tail[entry] = chain
@@ -126,15 +134,21 @@ def _chains(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 def _stored(chain: list[Entry], level: int) -> Stored:
     tokens = b"".join([entry.packed_tokens for entry in chain])
-    return Stored(chain[0].namespace, _parent_hash(chain[0]), _hashes(chain), tokens, level)
+    namespace, parent = chain[0].namespace, _parent_hash(chain[0])
+    return Stored(namespace, parent, _hashes(chain), tokens, level, extras=_extras(chain))
 
 
 def _updated(entry: Entry, level: int) -> Updated:
     old_level = DISK if level == MEMORY else MEMORY
-    hashes = _hashes([entry])
+    parent, hashes, tokens = _parent_hash(entry), _hashes([entry]), entry.packed_tokens
     return Updated(
-        entry.namespace, _parent_hash(entry), hashes, entry.packed_tokens, level, old_level
+        entry.namespace, parent, hashes, tokens, level, old_level, extras=_extras([entry])
     )
+
+
+def _extras(entries: list[Entry]) -> tuple[Extras | None, ...]:
+    extras = [entry.extras for entry in entries]
+    return tuple(extras) if any(extras) else ()
 
 
 def _hashes(entries: list[Entry]) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ is admitted only when its tenant's others catch up within the step, or to overta
   requests that arrive together compute it once.
 - The oldest is never preempted and the pool holds one full context, so work always completes.
 
+A prompt that waits for the media encoder keeps its place, and is overtaken as a long one is.
+
 A sequence whose blocks come from a prefill engine keeps its slot, and is in no step until they have
 arrived. On a prefill engine, a prompt may wait for the blocks of sessions, which come free in time.
 
@@ -30,6 +32,7 @@ from saltern.engine.cache import KvCache
 from saltern.engine.handoff.side import Side
 from saltern.engine.lane import Lane, slots_of
 from saltern.engine.lanes import Lanes
+from saltern.engine.media.feed import Feed
 from saltern.engine.sequence import Group, Sequence
 from saltern.engine.step import Step
 from saltern.engine.timing import StepCost
@@ -47,7 +50,9 @@ class Scheduler:
         clock: Callable[[], float],
         board: Board,
         side: Side,
+        feed: Feed,
     ) -> None:
+        self._feed = feed
         self._side = side
         self._board = board
         self._cache = cache
@@ -147,15 +152,22 @@ class Scheduler:
         prompts, leads = lane.prompts, not step.work.prompt_rows
         if leads:
             lane.overtook = len(prompts) > 1 and not lane.overtook  # by turns, so neither starves
+        blocked = [each for each in prompts if self._feed.awaited(each) is not None]
         for sequence in reversed(prompts) if lane.overtook else prompts:
-            if step.has_room:
+            if step.has_room and sequence not in blocked:
                 self._cache.publish(sequence, step.add(sequence))
+        for sequence in blocked:
+            step.block(sequence)
         while step.has_room and self.free_slots:
             group = self._next_turn(lane)
             if group is None or not self._admit(group):
                 break  # skipping ahead would let small requests starve a large one
-            if (sequence := self._running[-1]).landing is None:
+            if (sequence := self._running[-1]).landing is not None:
+                continue
+            if self._feed.awaited(sequence) is None:
                 self._cache.publish(sequence, step.add(sequence))
+            else:
+                step.block(sequence)
         if leads and step.work.prompt_rows:
             self._lanes.note_lead(lane)
 
@@ -172,13 +184,15 @@ class Scheduler:
 
     def _overtake(self, lane: Lane, long: Sequence) -> bool:
         """Admit the next in line beside a long prompt, if it is short and needs none of that."""
-        max_rows = self._capacity.max_rows
-        if len(long.tokens) - long.computed <= max_rows or not self.free_slots:
+        max_rows, awaited = self._capacity.max_rows, self._feed.awaited(long)
+        short = awaited is None and len(long.tokens) - long.computed <= max_rows
+        if short or not self.free_slots:
             return False
+        position = max(long.computed, awaited or 0)  # text before a tile is not worth the wait
         group = self._next_turn(lane)
         return (
             group is not None
-            and not self._cache.will_share(group.waiting[0], long)
+            and not self._cache.will_share(group.waiting[0], long, position)
             and self._cache.uncomputed(group.waiting[0]) <= max_rows
             and self._admit(group)
         )

@@ -5,16 +5,23 @@ from __future__ import annotations
 from array import array
 from collections import deque
 
-from saltern.backends.runner import Draw
+import numpy as np
+import numpy.typing as npt
+
+from saltern.backends.runner import Draw, Embedded
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.extras import Extras, extras_of
 from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.grammar.program import Cursor
 from saltern.engine.grammar.wire import Mask
 from saltern.engine.hashing import block_hash, root_hash
 from saltern.engine.landing import Landing
+from saltern.engine.media.tiles import Tiles
 from saltern.engine.ngrams import Guesser, Phrases
 from saltern.engine.rules import Rules
 from saltern.engine.stops import Output
+
+Rows = npt.NDArray[np.float32]
 
 
 class Group:
@@ -24,9 +31,12 @@ class Group:
     is resumed in mid-answer starts with all its open choices, as if each had been preempted.
     """
 
-    def __init__(self, request: Request, rules: Rules) -> None:
+    def __init__(self, request: Request, rules: Rules, tiles: Tiles | None = None) -> None:
         self.request = request
         self.rules = rules
+        self.tiles = tiles
+        self.marks = () if tiles is None else tiles.marks
+        self.adapter_slot = 0  # as the runner knows its adapter
         self.namespace = request.namespace
         self.root_hash = root_hash(self.namespace)
         self.cached_tokens: int | None = None  # known once it has been admitted
@@ -52,6 +62,9 @@ class Group:
     def finished(self) -> bool:
         return not self.running and not self.waiting
 
+    def extras(self, index: int, block_size: int) -> Extras | None:
+        return extras_of(self.request.adapter, self.marks, index * block_size, block_size)
+
 
 class Sequence:
     """One choice: the tokens known so far, of which the first `computed` are in `blocks`."""
@@ -67,6 +80,7 @@ class Sequence:
         "hashes",
         "landing",
         "output",
+        "rows",
         "sent_s",
         "steady",
         "suspect",
@@ -84,6 +98,7 @@ class Sequence:
         self.window_blocks: array[int] | None = None  # beside `blocks`, if the model has windows
         self.window_start = 0  # the first of them that it holds; NO_BLOCK stands for those before
         self.hashes: list[bytes] = []  # of its first full blocks; they outlast a preemption
+        self.rows: dict[int, Rows] = {}  # by tile, of those that it is about to compute
         self.output = Output(group.rules.stops, group.request.sampling, choice)
         self.steady = False  # whether it has had a step without prompts, and so has a usual gap
         self.drafted = 0  # the last this many tokens are guesses; none are, between steps
@@ -135,8 +150,22 @@ class Sequence:
         while len(self.hashes) <= index:
             parent = self.hashes[-1] if self.hashes else self.group.root_hash
             start = len(self.hashes) * block_size
-            self.hashes.append(block_hash(parent, self.tokens[start : start + block_size]))
+            extras = self.group.extras(len(self.hashes), block_size)
+            self.hashes.append(block_hash(parent, self.tokens[start : start + block_size], extras))
         return self.hashes[index]
+
+    def take_rows(self, start: int, stop: int) -> list[Embedded]:
+        """Return the encoder's rows for a slice, and let go of the tiles that end in it."""
+        if (tiles := self.group.tiles) is None:
+            return []
+        embedded = []
+        for index in tiles.within(start, stop):
+            first, rows = tiles.starts[index], self.rows[index]
+            position = max(first, start)
+            embedded.append(Embedded(position, rows[position - first : stop - first]))
+            if first + tiles.tokens <= stop:
+                del self.rows[index]
+        return embedded
 
     def fork(self, choice: int) -> Sequence:
         """Return another choice at the same point. The caller adds it as a holder of the blocks."""

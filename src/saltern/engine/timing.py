@@ -69,8 +69,14 @@ class StepCost:
 
     def yielding_rows(self, work: Work, position: int, slots: int) -> int:
         """The same, for a step that should take about as long as a full batch at most."""
-        most = max(YIELDING_PAUSE * self._streams(work), self.of(Work(stream_rows=slots)))
-        return self._rows_within(most, work, position)
+        return self._rows_within(self._yielding(work, slots), work, position)
+
+    def pause_s(self, work: Work, yielding_slots: int | None) -> float:
+        """How long a step's streams can wait for it and for the media encoder together."""
+        most = LONGEST_PAUSE * self._streams(work)
+        if yielding_slots is not None:
+            most = min(most, self._yielding(work, yielding_slots))
+        return exp(self._logs[0]) * most
 
     def observe(self, work: Work, seconds: float) -> None:
         light, bulk, keys = self._parts(work)
@@ -91,6 +97,9 @@ class StepCost:
 
     def _streams(self, work: Work) -> float:
         return self.of(Work(work.stream_rows, work.stream_keys))
+
+    def _yielding(self, work: Work, slots: int) -> float:
+        return max(YIELDING_PAUSE * self._streams(work), self.of(Work(stream_rows=slots)))
 
     def _rows_within(self, cost: float, work: Work, position: int) -> int:
         return int((cost - self.of(work)) / (self._bulk * (1 + self._key * position)))

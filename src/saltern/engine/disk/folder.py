@@ -14,6 +14,7 @@ from pathlib import Path
 
 from saltern.engine.disk.labels import LABEL_BYTES
 from saltern.engine.disk.layout import HEADER_BYTES, Layout, Row
+from saltern.engine.disk.ledger import Record
 
 _CATALOG = "catalog"
 _BLOCK = re.compile(r"[0-9a-f]{64}\.kv")
@@ -85,38 +86,44 @@ class Folder:
     def digests(self) -> set[bytes]:
         return {bytes.fromhex(name[:64]) for name in filter(_BLOCK.fullmatch, _names(self._own))}
 
-    def write_block(self, digest: bytes, label: bytes, data: bytearray) -> None:
-        with open(_file(digest), "wb", opener=self._open) as file:
-            file.write(self.layout.header(digest, label, data) + label)
+    def write_block(self, record: Record, lead: bytes, data: bytearray) -> None:
+        with open(_file(record.digest), "wb", opener=self._open) as file:
+            file.write(self._header(record, lead, data) + lead)
             file.write(data)
 
-    def read_block(self, digest: bytes, data: bytearray, *, first: bool) -> bool:
+    def read_block(self, record: Record, data: bytearray) -> bool:
         """Fill `data`, and tell whether it is what was written."""
-        head = bytearray(HEADER_BYTES + first * LABEL_BYTES)
-        with open(_file(digest), "rb", 0, opener=self._open) as file:
+        head = bytearray(HEADER_BYTES + record.lead_bytes)
+        with open(_file(record.digest), "rb", 0, opener=self._open) as file:
             size_bytes = os.readv(file.fileno(), [head, data, bytearray(1)])
-        header, label = head[:HEADER_BYTES], bytes(head[HEADER_BYTES:])
+        header, lead = head[:HEADER_BYTES], bytes(head[HEADER_BYTES:])
         extra_bytes = size_bytes - len(head) - len(data)
         whole = extra_bytes == 0 or (extra_bytes > 0 and self.layout.window_bytes > 0)
-        return whole and header == self.layout.header(digest, label, data)
+        return whole and header == self._header(record, lead, data)
 
-    def write_window(self, digest: bytes, data: bytearray, *, first: bool) -> None:
+    def write_window(self, record: Record, data: bytearray) -> None:
         """Add the window block to a block's file."""
-        with open(_file(digest), "r+b", opener=self._open) as file:
-            file.seek(self._window_offset(first))
-            file.write(self.layout.header(digest, _WINDOW, data))
+        with open(_file(record.digest), "r+b", opener=self._open) as file:
+            file.seek(self._window_offset(record))
+            file.write(self.layout.header(record.digest, _WINDOW, data))
             file.write(data)
 
-    def read_window(self, digest: bytes, data: bytearray, *, first: bool) -> bool:
+    def read_window(self, record: Record, data: bytearray) -> bool:
         header = bytearray(HEADER_BYTES)
-        with open(_file(digest), "rb", 0, opener=self._open) as file:
-            size_bytes = os.preadv(file.fileno(), [header, data], self._window_offset(first))
+        with open(_file(record.digest), "rb", 0, opener=self._open) as file:
+            size_bytes = os.preadv(file.fileno(), [header, data], self._window_offset(record))
         whole = size_bytes == len(header) + len(data)
-        return whole and header == self.layout.header(digest, _WINDOW, data)
+        return whole and header == self.layout.header(record.digest, _WINDOW, data)
 
     def read_label(self, digest: bytes) -> bytes:
         with open(_file(digest), "rb", 0, opener=self._open) as file:
             return os.pread(file.fileno(), LABEL_BYTES, HEADER_BYTES)
+
+    def read_note(self, digest: bytes, *, first: bool) -> bytes:
+        """Return bytes that begin with a block's note."""
+        offset = HEADER_BYTES + first * LABEL_BYTES
+        with open(_file(digest), "rb", 0, opener=self._open) as file:
+            return os.pread(file.fileno(), self.layout.most_lead_bytes, offset)
 
     def remove_block(self, digest: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -146,8 +153,11 @@ class Folder:
             with contextlib.suppress(OSError):  # it holds something that is not ours
                 os.rmdir(name, dir_fd=self._top)
 
-    def _window_offset(self, first: bool) -> int:
-        return HEADER_BYTES + first * LABEL_BYTES + self.layout.block_bytes
+    def _header(self, record: Record, lead: bytes, data: bytearray) -> bytes:
+        return self.layout.header(record.digest, lead, data, noted=record.note_bytes > 0)
+
+    def _window_offset(self, record: Record) -> int:
+        return HEADER_BYTES + record.lead_bytes + self.layout.block_bytes
 
     def _others(self) -> list[str]:
         with os.scandir(self._top) as entries:

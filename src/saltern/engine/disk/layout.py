@@ -11,6 +11,9 @@ FORMAT_VERSION = 1
 WINDOW_FORMAT_VERSION = 2
 """For a model with windows: a file may go on with the window block, and its row says so."""
 
+NOTE_FORMAT_VERSION = 3
+"""Of one file, among those of either version: it has a note, and its row says so."""
+
 MAX_BLOCKS = 2**18
 """Each block on disk takes memory and start-up time, however small it is."""
 
@@ -19,20 +22,21 @@ _HEADER = struct.Struct("<8sI32s32sI")
 _CHECKSUM = struct.Struct("<I")
 _PAGE_BYTES = 4096
 _NAME_BYTES = 160  # what a file adds to its folder
-_FIRST, _WINDOWED = 1, 2
+_FIRST, _WINDOWED, _NOTED = 1, 2, 4
 _BASE_BYTES = 3 * _PAGE_BYTES  # two folders, and the catalog's last page
 
 HEADER_BYTES = _HEADER.size
 
 
 class Row(NamedTuple):
-    """What the catalog says of a block. Its own hash follows from the first two."""
+    """What the catalog says of a block. Its own hash follows from the first two, or is given."""
 
-    parent: bytes  # a namespace's root hash, if it is first
+    parent: bytes  # a namespace's root hash, if it is first; its own hash, if it is noted
     packed_tokens: bytes
     first: bool
     used: int  # rises with each use of any block
     windowed: bool = False  # whether its file has the window block too
+    noted: bool = False
 
 
 class Layout:
@@ -51,7 +55,10 @@ class Layout:
         self._row = struct.Struct(f"<32s{4 * block_size}sBQ")
         self.row_bytes = self._row.size + _CHECKSUM.size
         window_part = window_bytes and HEADER_BYTES + window_bytes
-        pages = -(-(HEADER_BYTES + LABEL_BYTES + block_bytes + window_part) // _PAGE_BYTES)
+        file_bytes = HEADER_BYTES + LABEL_BYTES + block_bytes + window_part
+        pages = -(-file_bytes // _PAGE_BYTES)
+        # For a label and a note together, in the pages that a block is counted for.
+        self.most_lead_bytes = LABEL_BYTES + pages * _PAGE_BYTES - file_bytes
         self._cost_bytes = pages * _PAGE_BYTES + self.row_bytes + _NAME_BYTES
 
     @property
@@ -67,12 +74,13 @@ class Layout:
     def blocks_in(self, size_bytes: int) -> int:
         return min(max(0, size_bytes - _BASE_BYTES) // self._cost_bytes, MAX_BLOCKS)
 
-    def header(self, digest: bytes, label: bytes, data: bytearray) -> bytes:
-        checksum = zlib.crc32(data, zlib.crc32(label))
-        return _HEADER.pack(_MAGIC, self._version, self.identity, digest, checksum)
+    def header(self, digest: bytes, lead: bytes, data: bytearray, *, noted: bool = False) -> bytes:
+        checksum = zlib.crc32(data, zlib.crc32(lead))
+        version = NOTE_FORMAT_VERSION if noted else self._version
+        return _HEADER.pack(_MAGIC, version, self.identity, digest, checksum)
 
     def pack_row(self, row: Row) -> bytes:
-        flags = _FIRST * row.first + _WINDOWED * row.windowed
+        flags = _FIRST * row.first + _WINDOWED * row.windowed + _NOTED * row.noted
         packed = self._row.pack(row.parent, row.packed_tokens, flags, row.used)
         return packed + _CHECKSUM.pack(zlib.crc32(packed, self._seed))
 
@@ -82,4 +90,5 @@ class Layout:
         if packed[self._row.size :] != _CHECKSUM.pack(zlib.crc32(body, self._seed)):
             return None
         parent, tokens, flags, used = self._row.unpack(body)
-        return Row(parent, tokens, bool(flags & _FIRST), used, bool(flags & _WINDOWED))
+        first, windowed, noted = (bool(flags & each) for each in (_FIRST, _WINDOWED, _NOTED))
+        return Row(parent, tokens, first, used, windowed, noted)

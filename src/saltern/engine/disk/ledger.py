@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
+from saltern.contracts.extras import Extras
 from saltern.contracts.tenancy import Namespace
+from saltern.engine.disk.labels import LABEL_BYTES
 from saltern.engine.disk.layout import Row
 
 
@@ -36,11 +38,23 @@ class Record:
     windowed: bool = False  # whether its file has the window block too; only the writer sets it
     gone: bool = False  # set before its block of memory can be put to another use
     children: dict[Record, None] = field(default_factory=dict)
+    extras: Extras | None = None
+    note_bytes: int = 0  # 0 if it has no note
+
+    @property
+    def parent_hash(self) -> bytes:
+        return self.space.root if self.parent is None else self.parent.digest
+
+    @property
+    def lead_bytes(self) -> int:
+        """Those of its label and note, which lie between its file's header and its block."""
+        return (self.parent is None) * LABEL_BYTES + self.note_bytes
 
     @property
     def row(self) -> Row:
-        parent = self.space.root if self.parent is None else self.parent.digest
-        return Row(parent, self.packed_tokens, self.parent is None, self.used, self.windowed)
+        noted = self.note_bytes > 0
+        link = self.digest if noted else self.parent_hash
+        return Row(link, self.packed_tokens, self.parent is None, self.used, self.windowed, noted)
 
 
 def descendants(top: Space | Record) -> list[Record]:

@@ -78,7 +78,7 @@ class Loading:
             if block == NO_BLOCK:
                 continue
             try:
-                if not read(record.digest, buffer, first=record.parent is None):
+                if not read(record, buffer):
                     return "has a file that is damaged or another model's"
             except OSError as error:
                 return f"has a file that cannot be read ({error.strerror})"

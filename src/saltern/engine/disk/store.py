@@ -17,6 +17,7 @@ from saltern.engine.disk.folder import Folder
 from saltern.engine.disk.labels import unseal
 from saltern.engine.disk.layout import Layout, Row
 from saltern.engine.disk.ledger import Ledger, Record, Space
+from saltern.engine.disk.notes import Note, inherited, unpack_note
 from saltern.engine.disk.trouble import Trouble
 from saltern.engine.hashing import block_hash, root_hash
 
@@ -139,7 +140,7 @@ def _recover(folder: Folder, blocks: int, trouble: Trouble) -> tuple[Ledger, set
     packed, files = folder.read_catalog(), folder.digests()
     filled = {slot: row for slot, row in enumerate(packed) if any(row)}
     rows = {slot: folder.layout.unpack_row(row) for slot, row in filled.items()}
-    ledger = Ledger(_link({slot: row for slot, row in rows.items() if row}, files))
+    ledger = Ledger(_link(folder, {slot: row for slot, row in rows.items() if row}, files))
     damaged = len(filled) - ledger.everyone.blocks
     if damaged or len(files) > len(filled) + 1:  # a kill can leave one file without a row
         trouble.lost("has damaged or missing files")
@@ -151,23 +152,36 @@ def _recover(folder: Folder, blocks: int, trouble: Trouble) -> tuple[Ledger, set
     return ledger, files.difference(record.digest for record in ledger)
 
 
-def _link(rows: dict[int, Row], files: set[bytes]) -> list[Space]:
+def _read_note(folder: Folder, row: Row) -> tuple[Note, int] | None:
+    try:
+        return unpack_note(folder.read_note(row.parent, first=row.first))
+    except OSError:
+        return None
+
+
+def _link(folder: Folder, rows: dict[int, Row], files: set[bytes]) -> list[Space]:
     spaces: dict[bytes, Space] = {}
     slots_under: defaultdict[bytes, list[int]] = defaultdict(list)
+    notes = {slot: _read_note(folder, row) for slot, row in rows.items() if row.noted}
     for slot, row in rows.items():
-        slots_under[row.parent].append(slot)
-        if row.first:
-            spaces[row.parent] = Space(row.parent)
+        if (found := notes.get(slot)) is not None or not row.noted:
+            above = row.parent if found is None else found[0].parent
+            slots_under[above].append(slot)
+            if row.first:
+                spaces[above] = Space(above)
     unclaimed = set(files)
     parents: list[tuple[Space, Record | None]] = [(space, None) for space in spaces.values()]
     for space, parent in parents:
-        for slot in slots_under.pop(space.root if parent is None else parent.digest, ()):
-            row = rows[slot]
-            digest = block_hash(row.parent, array("i", row.packed_tokens))
+        above, passed = (space.root, None) if parent is None else (parent.digest, parent.extras)
+        for slot in slots_under.pop(above, ()):
+            row, found = rows[slot], notes.get(slot)
+            extras = inherited(passed, row.packed_tokens) if found is None else found[0].extras
+            digest = block_hash(above, array("i", row.packed_tokens), extras)
             if digest in unclaimed:
                 unclaimed.remove(digest)
                 record = Record(digest, parent, space, row.packed_tokens, slot, row.used, 0)
-                record.windowed = row.windowed
+                record.windowed, record.extras = row.windowed, extras
+                record.note_bytes = 0 if found is None else found[1]
                 (parent or space).children[record] = None
                 parents.append((space, record))
     return [space for space in spaces.values() if space.children]

@@ -10,8 +10,10 @@ from concurrent.futures import Future
 
 from saltern.backends.runner import NO_BLOCK, Runner
 from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.engine.disk.labels import LABEL_BYTES
 from saltern.engine.disk.ledger import Record, Space, descendants
 from saltern.engine.disk.loading import Loading
+from saltern.engine.disk.notes import Note, inherited, pack_note
 from saltern.engine.disk.store import Store, read_name, reopen_store
 from saltern.engine.disk.writer import Writer
 from saltern.engine.hashing import root_hash
@@ -45,7 +47,8 @@ class DiskTier:
             index = self._index
             for record in self._ledger.name(space, namespace):
                 parent = None if record.parent is None else index.find(record.parent.digest)
-                index.add(Entry(record.digest, parent, namespace, record.packed_tokens, None))
+                tokens, extras = record.packed_tokens, record.extras
+                index.add(Entry(record.digest, parent, namespace, tokens, None, extras))
 
     def limit(self, tenant: Tenant) -> None:
         self._most_kept[tenant.name] = most = share_of(self._store.blocks, tenant)
@@ -78,10 +81,15 @@ class DiskTier:
             self._touch(record)
             self._keep_windows(known, fresh - len(new))
         for each in reversed(new):
+            note_bytes = _note_bytes(each, record)
+            lead_bytes = note_bytes + (record is None) * LABEL_BYTES
+            if lead_bytes > self._store.folder.layout.most_lead_bytes:  # it would pass the size
+                return
             if not self._make_room(each.namespace.tenant, record):
                 return
             space = self._space(each.namespace) if record is None else record.space
             record = self._ledger.add(each.digest, record, space, each.packed_tokens)
+            record.extras, record.note_bytes = each.extras, note_bytes
             assert each.block is not None
             self._writer.write(record, each.block)
             self._keep_windows(each, 1)
@@ -181,6 +189,12 @@ class DiskTier:
     def _remove(self, leaf: Record) -> None:
         self._ledger.remove(leaf)
         self._writer.remove(leaf)
+
+
+def _note_bytes(entry: Entry, parent: Record | None) -> int:
+    if entry.extras == inherited(None if parent is None else parent.extras, entry.packed_tokens):
+        return 0
+    return len(pack_note(Note(entry.digest, entry.extras)))  # any hash has a parent's size
 
 
 def share_of(blocks: int, tenant: Tenant) -> int:

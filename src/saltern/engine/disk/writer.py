@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from saltern.contracts.errors import EngineError
 from saltern.engine.disk.labels import seal
 from saltern.engine.disk.ledger import Record
+from saltern.engine.disk.notes import Note, pack_note
 from saltern.engine.disk.store import Store
 from saltern.engine.index import Entry
 
@@ -99,10 +100,12 @@ class Writer:
             return
         namespace = record.space.namespace
         assert namespace is not None
-        label = seal(namespace, self._store.key) if record.parent is None else b""
+        lead = seal(namespace, self._store.key) if record.parent is None else b""
+        if record.note_bytes:
+            lead += pack_note(Note(record.parent_hash, record.extras))
         self._doomed.add(record.digest)
         try:
-            self._folder.write_block(record.digest, label, self._buffer)
+            self._folder.write_block(record, lead, self._buffer)
             self._folder.write_row(record.slot, record.row)
         except OSError:
             self._remove_doomed()
@@ -115,8 +118,7 @@ class Writer:
             return
         self._store.runner.read_block(block, self._window_buffer)
         if entry.windows_lost == lost and not self._stopped:  # or the copy may be of another
-            first = record.parent is None
-            self._folder.write_window(record.digest, self._window_buffer, first=first)
+            self._folder.write_window(record, self._window_buffer)
             record.windowed = True
             self._stamp(record)
 

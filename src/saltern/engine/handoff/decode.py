@@ -10,6 +10,7 @@ from typing import NamedTuple
 from saltern.backends.runner import Runner
 from saltern.contracts.board import Board
 from saltern.contracts.errors import SessionRefused
+from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import AbandonSession, HandoffCommand, KvSession, NameSession
 from saltern.contracts.options import Endpoint
 from saltern.contracts.request import Request
@@ -43,14 +44,14 @@ class Decode(Member):
         self._stranded: list[Sequence] = []
         self._releaser = Releaser(terms.trust, terms.transfer_timeout_s)
 
-    def check(self, request: Request) -> None:
-        super().check(request)
+    def check(self, request: Request, marks: tuple[Mark, ...]) -> None:
+        super().check(request, marks)
         if (session := request.kv_session) is None:
             return
         self._trust.check(session)
         if session.model:
             weights = request.fingerprint or self._board.standing.fingerprint
-            ours = self._trust.subject(request, weights or self.runner.fingerprint)
+            ours = self._trust.subject(request, marks, weights or self.runner.fingerprint)
             if reason := ours.mismatch(Subject(session.model, session.namespace, session.prompt)):
                 raise SessionRefused(reason)
 
@@ -73,7 +74,7 @@ class Decode(Member):
         stop = max(start, sequence.pullable)
         indices = range(start // size, blocks_for(stop, size))
         blocks = [(sequence.blocks[index], block_at(sequence, index)) for index in indices]
-        subject = self._trust.subject(group.request, self.runner.fingerprint)
+        subject = self._trust.subject(group.request, group.marks, self.runner.fingerprint)
         sequence.landing = Landing(self.runner)
         pull = Pull(
             session,

@@ -6,6 +6,7 @@ import time
 from saltern.backends.runner import NO_BLOCK, Runner
 from saltern.contracts.board import Board
 from saltern.contracts.errors import RoleMismatch
+from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import FreeSession, HandoffCommand, KvSession
 from saltern.contracts.options import Endpoint
 from saltern.contracts.request import Request
@@ -33,8 +34,8 @@ class Prefill(Member):
             terms.listener, self._sessions, terms.trust, terms.transfer_timeout_s
         )
 
-    def check(self, request: Request) -> None:
-        super().check(request)
+    def check(self, request: Request, marks: tuple[Mark, ...]) -> None:
+        super().check(request, marks)
         if not (request.hold_kv or request.probe):
             raise RoleMismatch(
                 "This engine has --role prefill, and only computes prompts for a decode engine. "
@@ -58,7 +59,7 @@ class Prefill(Member):
         if len(self._sessions) >= MAX_SESSIONS:
             self._drop_oldest(0.0)
         count = blocks_for(len(group.request.prompt), self._cache.block_size)
-        subject = self._trust.subject(group.request, self.runner.fingerprint)
+        subject = self._trust.subject(group.request, group.marks, self.runner.fingerprint)
         blocks = sequence.blocks[:count].tolist()
         window_blocks = [block_at(sequence, index) for index in range(count)]
         held = Held(subject, group.namespace, self.runner, blocks, window_blocks)

@@ -10,6 +10,7 @@ from pathlib import Path
 from saltern.backends.runner import Runner
 from saltern.contracts.board import Board
 from saltern.contracts.errors import RoleMismatch, SessionRefused, TransferFailed
+from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import (
     ConnectPeer,
     DropPeer,
@@ -49,7 +50,7 @@ class Side:
         self.runner = runner
         self.news = threading.Event()  # set when another thread has something for the engine's
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request, marks: tuple[Mark, ...]) -> None:
         """Raises RoleMismatch or SessionRefused."""
         if request.hold_kv and self.role != "prefill":
             raise self._needs("prefill", "holds KV blocks for another", "with_cache")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from saltern.contracts.errors import InvalidRequest, SessionRefused
+from saltern.contracts.extras import Extras, Mark
 from saltern.contracts.handoff import TRANSFER_VERSION, KvSession
 from saltern.contracts.request import Request
 from saltern.engine.disk.layout import Layout
@@ -18,7 +19,7 @@ _SAME_KEY = "Both engines need the same --fleet-key."
 _MISMATCHES = (
     "of other weights, or another backend, block size, CPU tier or version of saltern",
     "of another tenant or cache_salt",
-    "for another prompt",
+    "for another prompt, other media or another adapter",
 )
 
 
@@ -47,12 +48,15 @@ class Trust:
         layout = layout_of("")
         self.block_bytes, self.window_bytes = layout.block_bytes, layout.window_bytes
 
-    def subject(self, request: Request, fingerprint: str) -> Subject:
+    def subject(self, request: Request, marks: tuple[Mark, ...], fingerprint: str) -> Subject:
         root = root_hash(request.namespace)
+        purpose = b"prompt"
+        if marks or request.adapter is not None:
+            purpose += hashlib.sha256(Extras(request.adapter, marks).key).hexdigest().encode()
         return Subject(
             self._digest(b"model", self._layout_of(fingerprint).identity),
             self._digest(b"namespace", root),
-            self._digest(b"prompt", root + array("i", request.prompt).tobytes()),
+            self._digest(purpose, root + array("i", request.prompt).tobytes()),
         )
 
     def signed(self, session: KvSession) -> KvSession:

@@ -1,0 +1,1 @@
+"""Runs the media encoder between steps, and hands its rows to the prompts that need them."""
