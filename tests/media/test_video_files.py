@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.media.refusals import PART, refused
-from tests.media.samples import encoded, moving, picture, sound, tone, video
+from tests.media.samples import encoded, moving, picture, solid, sound, tone, video
 
 FRAMES = list(moving(40))
 CHOSEN = [0, 1, 9, 10, 10, 27, 38, 39]
@@ -33,12 +33,13 @@ def sampled(reader, data, indices, size=None):
         {"options": {"x264-params": "keyint=9:open-gop=1:bframes=3:b-adapt=0:scenecut=0"}},
         {"options": {"g": "10"}, "muxing": {"movflags": "frag_keyframe+empty_moov"}},
         {"codec": "libx265", "options": {"x265-params": "keyint=9:log-level=none:pools=none"}},
+        {"options": {"x264-params": "keyint=6:intra-refresh=1"}},
         {"container": "webm", "options": {"g": "10"}},
         {"container": "webm", "codec": "libvpx", "options": {"g": "10"}, "muxing": {"live": "1"}},
         {"container": "avi", "options": {"bf": "2"}},
         {"container": "mpegts", "codec": "libx264", "options": {"g": "10"}},
     ],
-    ids=["mp4", "open groups", "fragments", "hevc", "webm", "no duration", "avi", "ts"],
+    ids=["mp4", "open groups", "fragments", "hevc", "refresh", "webm", "no duration", "avi", "ts"],
 )
 def test_sampled_frames_are_those_of_a_full_decoding(reader, settings):
     data = video(FRAMES, **settings)
@@ -112,18 +113,19 @@ def test_256_frames_are_the_most(reader):
 
 
 def test_a_small_file_that_would_take_too_long_is_refused(reader):
-    source, file = io.BytesIO(video(moving(2, (2048, 1024)))), io.BytesIO()
+    source = io.BytesIO(video([solid("red", (2500, 2000))] * 2, options={"preset": "ultrafast"}))
+    file = io.BytesIO()
     with av.open(source) as container, av.open(file, "w", format="mp4") as output:
         stream = output.add_stream_from_template(container.streams.video[0])
-        key = bytes(next(container.demux()))
-        for index in range(48_000):
-            packet = av.Packet(key if index == 0 else b"\0\0\0\2\x09\x30")
+        key, still, _ = map(bytes, container.demux())
+        for index in range(20_001):
+            packet = av.Packet(key if index == 0 else still)
             packet.stream, packet.time_base = stream, Fraction(1, 10)
             packet.pts = packet.dts = index
             packet.is_keyframe = index == 0
             output.mux(packet)
-    with refused("decoding 48000 frames, .* the limit is 100000000000"):
-        sampled(reader, file.getvalue(), [0, 20_000, 47_999], (8, 8))
+    with refused("decoding 20001 frames, .* the limit is 100000000000"):
+        sampled(reader, file.getvalue(), [0, 9000, 20_000], (8, 8))
 
 
 def test_damaged_and_oversized_videos_are_refused_at_opening(reader):

@@ -78,7 +78,7 @@ class VideoFile:
                 a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
                 corner = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)
                 self._turn = _TURNS.get(tuple(np.sign(corner).tolist()))
-            image = Image.fromarray(frame.reformat(format="rgb24", threads=1).to_ndarray())
+            image = _rgb(frame)
             ticks = int(self._stamps[index]) - int(self._stamps[0])
             time_s = ticks * self._tick_s if self._timed else index / self._fps
             yield time_s, image if self._turn is None else image.transpose(self._turn)
@@ -115,10 +115,25 @@ class VideoFile:
         return stated if abs(stated - measured) < 0.02 * measured else measured
 
     def _frames(self, indices: Sequence[int]) -> Iterator[av.VideoFrame]:
-        """Packets before a wanted frame's key frame are passed over. Seeking is less exact."""
+        done = 0
+        if self._timed:
+            for frame in self._search(indices, skipping=True):
+                # With gradual refresh, what passes for a key frame gives no picture at once.
+                if frame is None or frame.pts != self._stamps[indices[done]]:
+                    break
+                done += 1
+                yield frame
+        if rest := indices[done:]:
+            for index, frame in zip(rest, self._search(rest, skipping=False), strict=True):
+                if frame is None:
+                    raise ValueError(f"frame {index} cannot be decoded")
+                yield frame
+
+    def _search(self, indices: Sequence[int], *, skipping: bool) -> Iterator[av.VideoFrame | None]:
+        """Skipping passes over the packets before a frame's key frame. Seeking is less exact."""
         with open_container(self._file, _EXPECTED) as container:
             stream = _track(container)
-            skip_to = 0
+            skip_to = self._key_packets[0]
 
             def decode() -> Iterator[av.VideoFrame]:
                 skipped = False
@@ -134,17 +149,25 @@ class VideoFile:
             frames = enumerate(decode())
             frame, place = None, -(2**63)
             for index in indices:
-                goal = int(self._stamps[index]) if self._timed else index
-                key = np.searchsorted(self._key_stamps, goal, "right") - 1 if self._timed else 0
-                skip_to = self._key_packets[key]
+                goal = self._place(index)
+                if skipping:
+                    skip_to = self._key_packets[self._key_stamps.searchsorted(goal, "right") - 1]
                 while place < goal and (following := next(frames, None)):
                     count, frame = following
                     place = (frame.pts or 0) if self._timed else count
                 # A packet or two at the end may hold no picture of their own.
-                near = max(0, index - 2)
-                if frame is None or place < (self._stamps[near] if self._timed else near):
-                    raise ValueError(f"frame {index} cannot be decoded")
-                yield frame
+                yield frame if place >= self._place(max(0, index - 2)) else None
+
+    def _place(self, index: int) -> int:
+        return int(self._stamps[index]) if self._timed else index
+
+
+def _rgb(frame: av.VideoFrame) -> Image.Image:
+    try:
+        converted = frame.reformat(format="rgb24", threads=1)
+    except OSError:  # a colour matrix that is reserved, or that FFmpeg lacks
+        converted = frame.reformat(format="rgb24", src_colorspace="ITU709", threads=1)
+    return Image.fromarray(converted.to_ndarray())
 
 
 def _frame_pixels(stream: av.VideoStream) -> int:

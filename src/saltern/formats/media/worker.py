@@ -33,12 +33,10 @@ _NICENESS = 5  # of work on a large file, since the kernels want every core
 # A decoder cannot open a module's file, so what the libraries import late is imported early.
 _LATE_IMPORTS = (
     "PIL.ImageCms",
-    "PIL.ImageMath",
-    "PIL.ImageOps",
+    "PIL.ImageColor",
     "av.sidedata.motionvectors",
     "av.subtitles.codeccontext",
     "av.subtitles.stream",
-    "copy",
     "encodings.ascii",
     "encodings.latin_1",
     "mmap",
@@ -171,6 +169,8 @@ def _explain(error: Exception, job: wire.Job) -> wire.Refusal | wire.Large:
         return wire.Refusal(f"decoding the {job.modality} takes more than the limit of {limit}")
     if isinstance(error, wire.Refused):
         return wire.Refusal(str(error))
+    if isinstance(error, av.error.PatchWelcomeError):
+        return wire.Refusal(f"the {job.modality} uses a feature that its decoder lacks")
     cause = error.strerror if isinstance(error, av.FFmpegError) else str(error)
     cause = re.sub(r"[^ -~]", "?", (cause or type(error).__name__)[:200])
     return wire.Refusal(f"the {job.modality} is damaged: {cause}")
