@@ -92,8 +92,11 @@ def _decoded(container: InputContainer) -> Iterator[av.AudioFrame]:
 def _mono(frame: av.AudioFrame) -> NDArray[np.float32]:
     """The mean of the channels. FFmpeg's own mix needs to know where each of them stands."""
     count = frame.layout.nb_channels
-    samples = np.frombuffer(frame.planes[0], np.float32, frame.samples * count)
-    return sum((samples[first::count] for first in range(1, count)), samples[::count]) / count
+    samples: NDArray[np.float32] = np.asarray(frame.to_ndarray(), np.float32)[0]
+    total = samples[::count].copy()
+    for channel in range(1, count):  # far quicker than a mean over so short an axis
+        total += samples[channel::count]
+    return total / np.float32(count)
 
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:

@@ -34,7 +34,7 @@ class Allowance:
     timeout_s: float
 
 
-SMALL = Allowance(at_once=4, memory_bytes=2**29, timeout_s=30)
+SMALL = Allowance(at_once=4, memory_bytes=768 * 2**20, timeout_s=30)
 LARGE = Allowance(at_once=2, memory_bytes=2**31, timeout_s=600)
 
 
@@ -126,7 +126,8 @@ class Decoders:
                 connection, theirs = map(stack.enter_context, socket.socketpair())
                 stack.callback(hang_up, lifeline)
                 with their_lifeline, theirs:
-                    worker.hand([each.fileno() for each in (their_lifeline, theirs, *files)])
+                    given = [file.fileno() for file in files]
+                    worker.hand([their_lifeline.fileno(), theirs.fileno(), *given])
                 forked = b""
                 with suppress(TimeoutError), current_caller().watching(lifeline, _START_S):
                     forked = lifeline.recv(1)
