@@ -65,6 +65,27 @@ def write_encoder(folder, **config):
     return _write(folder, config, shapes, "BF16", None)
 
 
+def write_whisper(folder, **config):
+    hidden, mels = config["d_model"], config["num_mel_bins"]
+    modules = {"encoder.conv1": (hidden, mels, 3), "encoder.conv2": (hidden, hidden, 3)}
+    for half, blocks in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "encoder_attn"])):
+        inner = config[f"{half}_ffn_dim"]
+        layer = {"fc1": (inner, hidden), "fc2": (hidden, inner), "final_layer_norm": (hidden,)}
+        for block in blocks:
+            layer |= {f"{block}.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
+            layer[f"{block}_layer_norm"] = (hidden,)
+        for index in range(config[f"{half}_layers"]):
+            modules |= {f"{half}.layers.{index}.{name}": shape for name, shape in layer.items()}
+        modules[f"{half}.layer_norm"] = (hidden,)
+    shapes = {f"model.{name}.weight": shape for name, shape in modules.items()}
+    shapes |= {f"model.{n}.bias": shape[:1] for n, shape in modules.items() if "k_proj" not in n}
+    shapes["model.encoder.embed_positions.weight"] = (config["max_source_positions"], hidden)
+    shapes["model.decoder.embed_positions.weight"] = (config["max_target_positions"], hidden)
+    shapes["model.decoder.embed_tokens.weight"] = (VOCAB, hidden)
+    config |= {"model_type": "whisper", "vocab_size": VOCAB}
+    return _write(folder, config, shapes, "BF16", None)
+
+
 def _write(folder, config, shapes, dtype, edit):
     generator = np.random.default_rng(0)
     tensors = {
