@@ -212,14 +212,33 @@ static void run_encoder(int first_length) {
   int32_t tokens[TOKENS], types[TOKENS];
   for (int i = 0; i < TOKENS; i++) tokens[i] = next() % VOCAB, types[i] = next() % 2;
   const struct slice slices[] = {
-      {tokens, NULL, types, NULL, NULL, TOKENS, 0, 0, first_length, 1, 0},
-      {tokens + 9, NULL, NULL, NULL, NULL, 9, 0, 0, 9, 1, 0}};
+      {tokens, NULL, types, NULL, NULL, NULL, TOKENS, 0, 0, first_length, 1, 0},
+      {tokens + 9, NULL, NULL, NULL, NULL, NULL, 9, 0, 0, 9, 1, 0}};
   if (saltern_forward(runtime, slices, 2)) exit(1);
   for (int row = 0; row < 2; row++) {
     const float *result = calls[call_count - 1].out + row * ((MIXED + 31) / 32 * 32);
     if (result[0] - result[0] != 0) exit(2);
     add_to_checksum(result, MIXED * sizeof *result);
   }
+}
+
+static const struct update *adapter;
+
+// Updates the embedding and every product. Panels take different runs of the ranks, or none.
+static const struct update *random_adapter(void) {
+  enum { RANKS = 21 };
+  struct update *updates = zeros(call_count * sizeof *updates);
+  for (int i = 0; i < call_count; i++) {
+    if (!calls[i].matrix) continue;
+    const int count = (calls[i].out_width + 31) / 32 * 4;
+    struct up_panel *panels = zeros(count * sizeof *panels);
+    for (int p = 0; p < count; p++)
+      panels[p] = (struct up_panel){p * RANKS, p % 3 * 7, p % 2 ? RANKS : 14};
+    updates[i].down = halves(32 * INNER, -4), updates[i].scales = floats(32, 1);
+    updates[i].up = halves(count * RANKS * 16, -3), updates[i].panels = panels;
+    updates[i].ranks = RANKS;
+  }
+  return updates;
 }
 
 // Steps grow from one row to ROWS.
@@ -237,8 +256,8 @@ static void run_calls(int length) {
     if (rows > length - start) rows = length - start;
     if (rows > ROWS) rows = ROWS;
     if (saltern_forward(runtime,
-                        &(struct slice){tokens, blocks, NULL, recent, NULL, TOKENS, BLOCKS, start,
-                                        start + rows, rows, BLOCKS},
+                        &(struct slice){tokens, blocks, NULL, recent, NULL, adapter, TOKENS, BLOCKS,
+                                        start, start + rows, rows, BLOCKS},
                         1))
       exit(1);
     add_to_checksum(calls[call_count - 1].out, rows * VOCAB * sizeof(float));
@@ -286,6 +305,9 @@ int main(void) {
   record_variants(FORMAT_FIXED16), run_calls(TOKENS);
   record_variants(FORMAT_INT4), run_calls(28);
   printf("variants: %016llx\n", (unsigned long long)checksum);
+  record_model(FORMAT_FIXED16), adapter = random_adapter(), run_calls(28);
+  record_model(FORMAT_INT4), run_calls(28), adapter = NULL;
+  printf("adapters: %016llx\n", (unsigned long long)checksum);
   make_weights = spikes;
   record_product(FORMAT_FIXED16), run_calls(TOKENS);
   printf("spikes: %016llx\n", (unsigned long long)checksum);

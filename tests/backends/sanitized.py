@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from saltern.backends.cpu import library, plan, runtime
+from saltern.backends.cpu import adapters, library, plan, runtime
 
 KERNELS = Path(os.environ["SANITIZED_KERNELS"])
 TIER = KERNELS.stem.removeprefix("kernels-")
@@ -56,11 +56,19 @@ def bind_apart(self, layout, buffers, weights):
     return calls
 
 
+def lay_out_apart(arrays):
+    allocations = [Allocation(array.nbytes) for array in arrays]
+    for allocation, array in zip(allocations, arrays, strict=True):
+        allocation.bytes[:] = array.ravel().view(np.uint8)
+    return allocations, [allocation.address for allocation in allocations]
+
+
 def install():
     os.environ["SALTERN_CPU_TIER"] = TIER
     library.kernels_path = lambda tier: KERNELS if tier == TIER else installed_path(tier)
     runtime.zeroed_pages = Allocation
     plan.Plan.bind = bind_apart
+    adapters.lay_out = lay_out_apart
 
 
 def pytest_collection_modifyitems(items):

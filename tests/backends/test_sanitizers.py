@@ -16,6 +16,7 @@ from saltern.backends.cpu.library import available_tiers
 ROOT = Path(__file__).parents[2]
 ASKED = os.environ.get("SANITIZE_TIERS", available_tiers()[-1])
 TESTS = (  # none of them imports torch, which would take longer than they do
+    "tests/backends/test_adapters.py",
     "tests/backends/test_capacity.py",
     "tests/backends/test_cross_attention.py",
     "tests/backends/test_encoder.py",

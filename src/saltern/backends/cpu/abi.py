@@ -5,7 +5,7 @@ import enum
 import struct
 from ctypes import c_char_p, c_float, c_int32, c_size_t, c_void_p
 
-ABI_VERSION = 11  # raise it with any other version, so that a stale build is refused
+ABI_VERSION = 12  # raise it with any other version, so that a stale build is refused
 
 ARITHMETIC_VERSION = 3
 """Part of the fingerprint. It rises with any change to the kernels that changes a result's bits."""
@@ -99,8 +99,12 @@ class Blocks(ctypes.Structure):
     _fields_ = tuple(_fields(c_void_p, "quants scales offsets sub_scales sub_offsets exponents"))
 
 
+class Update(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "down scales up panels"), ("ranks", c_int32))
+
+
 # These three are built on every step, and `struct` builds them faster than ctypes does.
-SLICE = struct.Struct("5P6i")
+SLICE = struct.Struct("6P6i")
 DRAW = struct.Struct("Q4P6i6f")
 SCORE = struct.Struct("5if")
 
@@ -112,6 +116,7 @@ EXPECTED_ABI = (
     DRAW.size,
     SCORE.size,
     ctypes.sizeof(Blocks),
+    ctypes.sizeof(Update),
 )
 
 # Each function's result, then its arguments.

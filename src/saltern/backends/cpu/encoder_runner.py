@@ -56,4 +56,4 @@ def _pack_input(each: Input) -> bytes:
     types, type_count = (0, count) if each.types is None else each.types.buffer_info()
     if type_count != count:
         raise EngineError(f"An input has {count} tokens but {type_count} token types.")
-    return abi.SLICE.pack(tokens, 0, types, 0, 0, count, 0, 0, count, 1, 0)
+    return abi.SLICE.pack(tokens, 0, types, 0, 0, 0, count, 0, 0, count, 1, 0)

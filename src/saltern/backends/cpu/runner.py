@@ -8,11 +8,13 @@ import numpy as np
 import numpy.typing as npt
 
 from saltern.backends.cpu import abi
+from saltern.backends.cpu.adapters import PackedAdapter
 from saltern.backends.cpu.library import ThreadPool
 from saltern.backends.cpu.media_encoder import CpuMediaEncoder, TowerPlan
 from saltern.backends.cpu.plan import Plan
 from saltern.backends.cpu.runtime import Runtime, check_status
 from saltern.backends.cpu.weight_cache import MappedWeights
+from saltern.backends.lora import Lora
 from saltern.backends.runner import Capacity, Draw, Score, Slice
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import TokenScore
@@ -36,10 +38,14 @@ class CpuRunner:
         self._runtime = Runtime(plan, capacity, pool, weights)
         self._vocab_size = self._runtime.width
         self._hidden = plan.calls[0].out.width
+        self._plan = plan
+        self._adapters: dict[int, PackedAdapter] = {}
 
     def forward(self, slices: Sequence[Slice]) -> None:
         tables = [self._row_addresses(piece) if piece.embedded else None for piece in slices]
-        packed = b"".join(map(_pack_slice, slices, tables))
+        # These references keep an adapter's memory, even if it is unloaded during the step.
+        adapters = [self._adapter(piece.adapter) if piece.adapter else None for piece in slices]
+        packed = b"".join(map(_pack_slice, slices, tables, adapters))
         check_status(
             self._kernels.saltern_forward(self._runtime.address, packed, len(slices)), "slice"
         )
@@ -94,6 +100,13 @@ class CpuRunner:
         if (kv := self._runtime.kv) is not None:
             np.copyto(kv.block(block), np.frombuffer(data, np.uint8))
 
+    def load_adapter(self, slot: int, lora: Lora) -> None:
+        assert slot > 0
+        self._adapters[slot] = PackedAdapter(lora, self._plan)
+
+    def unload_adapter(self, slot: int) -> None:
+        self._adapters.pop(slot, None)
+
     def release(self, *, thorough: bool) -> None:
         if self.media_encoder:
             self.media_encoder.release()
@@ -106,6 +119,7 @@ class CpuRunner:
         if self.media_encoder:
             self.media_encoder.close()
         self._runtime.close()
+        self._adapters.clear()
 
     def _row_addresses(self, piece: Slice) -> npt.NDArray[np.intp]:
         """Where each row's embedding lies, or 0 for a token."""
@@ -119,6 +133,11 @@ class CpuRunner:
                 raise EngineError("Embedded rows must lie within their slice.")
             addresses[first : first + count] = rows.ctypes.data + rows.strides[0] * np.arange(count)
         return addresses
+
+    def _adapter(self, slot: int) -> PackedAdapter:
+        if (adapter := self._adapters.get(slot)) is None:
+            raise EngineError(f"A slice names adapter slot {slot}, which is empty.")
+        return adapter
 
     def _pack_draw(self, draw: Draw) -> bytes:
         sampling, bias = draw.sampling, draw.bias
@@ -149,10 +168,14 @@ class CpuRunner:
         )
 
 
-def _pack_slice(piece: Slice, embedded: npt.NDArray[np.intp] | None) -> bytes:
+def _pack_slice(
+    piece: Slice, embedded: npt.NDArray[np.intp] | None, adapter: PackedAdapter | None
+) -> bytes:
     tokens, token_count = piece.tokens.buffer_info()
     blocks, block_count = piece.blocks.buffer_info()
     recent, recent_count = piece.window_blocks.buffer_info() if piece.window_blocks else (0, 0)
     rows = 0 if embedded is None else embedded.ctypes.data
     counts = (token_count, block_count, piece.start, piece.stop, piece.wanted, recent_count)
-    return abi.SLICE.pack(tokens, blocks, 0, recent, rows, *counts)
+    return abi.SLICE.pack(
+        tokens, blocks, 0, recent, rows, adapter.address if adapter else 0, *counts
+    )

@@ -48,6 +48,7 @@ void embed_rows(const void *context, int begin, int end, int thread) {
       read_blocks(call->format, panel, lane, call->out_width, out);
     else
       for (int i = 0; i < call->out_width; i++) out[i] = read_weight(call->format, panel, lane, i);
+    if (job->runtime->rows[row].adapter) add_embedding_update(job, row);
     const vf scale = vf_set(call->scale);
     for (int i = 0; i < call->out_width; i += LANES)
       vf_store(out + i, vf_mul(vf_load(out + i), scale));

@@ -99,7 +99,7 @@ static void multiply_bands(const void *context, int begin, int end, int thread) 
   while (begin < end) {
     const struct band *band = &job->runtime->routing->bands[begin / units];
     const struct call call = expert_call(job->call, band->expert);
-    begin += multiply_strip(&(struct job){job->runtime, &call, job->rows}, band->first_slot,
+    begin += multiply_strip(&(struct job){job->runtime, &call, job->rows}, NULL, band->first_slot,
                             band->rows, begin % units, end - begin);
   }
 }

@@ -4,16 +4,23 @@
 // the thread or the number of rows. Shapes choose the schedule, never the arithmetic.
 #include "product.h"
 
+#include "adapters.h"
 #include "gating.h"
 
 struct product {
   struct job job;
+  const struct adapted *adapted;
   int units, band_rows;
 };
 
-INLINE vf finished_sum(const struct call *call, const struct strip *strip, int row, int p) {
+INLINE vf scaled_sum(const struct call *call, const struct strip *strip, int row, int p) {
   vf sum = vf_load(strip->sums + row * STRIP_COLUMNS + p * LANES);
   if (call->format == FORMAT_FIXED16) sum = vf_mul(sum, vf_load((const float *)strip->weights[p]));
+  return sum;
+}
+
+INLINE vf finished_sum(const struct call *call, const struct strip *strip, int row, int p) {
+  const vf sum = scaled_sum(call, strip, row, p);
   return call->vector ? vf_add(sum, vf_load(call->vector + strip->numbers[p] * LANES)) : sum;
 }
 
@@ -62,6 +69,18 @@ static void finish_strip(const struct call *call, const struct strip *strip) {
     finish_with(false, call->variant, call, strip);
 }
 
+// Updates are added to the true sums, so the columns' scales come first.
+static void finish_adapted(const struct adapted *adapted, const struct strip *strip) {
+  struct call call = *adapted->job.call;
+  if (call.format == FORMAT_FIXED16)
+    for (int row = 0; row < strip->rows; row++)
+      for (int p = 0; p < strip->panels; p++)
+        vf_store(strip->sums + row * STRIP_COLUMNS + p * LANES, scaled_sum(&call, strip, row, p));
+  call.format = FORMAT_F32;  // which has no scales
+  add_updates(adapted, strip);
+  finish_strip(&call, strip);
+}
+
 // Units alternate between two runs, so that strip after strip reads four unbroken streams.
 static void choose_panels(const struct call *call, int place, int count, struct strip *strip) {
   const int units = unit_count(call);
@@ -90,15 +109,17 @@ void expect_next_product(const struct runtime *runtime, const struct call *call)
     expect_unit(runtime, thread, call, (int)((int64_t)units * thread / threads));
 }
 
-int multiply_strip(const struct job *job, int first_row, int rows, int place, int most) {
+int multiply_strip(const struct job *job, const struct adapted *adapted, int first_row, int rows,
+                   int place, int most) {
   const struct call *call = job->call;
   const int count = min_int(min_int(most, unit_count(call) - place), STRIP_PANELS / 2);
   _Alignas(VECTOR_BYTES) float sums[MAX_BAND_ROWS * STRIP_COLUMNS];
   struct strip strip = {.first_row = first_row, .rows = rows, .panels = 2 * count, .sums = sums};
   choose_panels(call, place, count, &strip);
+  if (adapted) fetch_updates(adapted, &strip);
   memset(sums, 0, (size_t)rows * STRIP_COLUMNS * sizeof *sums);
   (is_blocks(call->format) ? multiply_blocks : multiply_wide)(job, &strip);
-  finish_strip(call, &strip);
+  adapted ? finish_adapted(adapted, &strip) : finish_strip(call, &strip);
   return count;
 }
 
@@ -107,7 +128,8 @@ static void multiply_units(const void *context, int begin, int end, int thread) 
   while (begin < end) {
     const int first_row = begin / product->units * product->band_rows;
     const int rows = min_int(product->band_rows, product->job.rows - first_row);
-    begin += multiply_strip(&product->job, first_row, rows, begin % product->units, end - begin);
+    begin += multiply_strip(&product->job, product->adapted, first_row, rows,
+                            begin % product->units, end - begin);
   }
 }
 
@@ -125,8 +147,9 @@ void run_product(const struct job *job) {
   int for_threads =
       min_int(divide_up(4 * job->runtime->shape.threads, units), job->rows / (4 * TILE_ROWS));
   int band_rows = divide_up(job->rows, max_int(divide_up(job->rows, MAX_BAND_ROWS), for_threads));
-  struct product product = {*job, units, band_rows};
-  for_each_row(job, prepare_rows);
+  const struct adapted adapted = adapted_product(job);
+  struct product product = {*job, adapted.panels ? &adapted : NULL, units, band_rows};
+  product.adapted ? prepare_adapted(&adapted) : for_each_row(job, prepare_rows);
   expect_next_product(job->runtime, call);
   parallel_for(job->runtime->pool, multiply_units, &product,
                units * divide_up(job->rows, band_rows), STRIP_PANELS / 2);

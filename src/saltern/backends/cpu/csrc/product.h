@@ -47,8 +47,11 @@ INLINE int unit_count(const struct call *call) {
 }
 
 task_fn prepare_rows;
+struct adapted;
 // Does one strip of a band: at most `most` units, from `place` on. Returns how many it did.
-int multiply_strip(const struct job *job, int first_row, int rows, int place, int most);
+// `adapted` is NULL unless an adapter changes the product.
+int multiply_strip(const struct job *job, const struct adapted *adapted, int first_row, int rows,
+                   int place, int most);
 // Tells a thread which unit it will do next, so that memory is not idle in between.
 void expect_unit(const struct runtime *runtime, int thread, const struct call *call, int place);
 void expect_next_product(const struct runtime *runtime, const struct call *call);

@@ -14,10 +14,10 @@ enum { GAP_BYTES = 4096 };
 enum { GAP_BYTES = 0 };
 #endif
 
-void saltern_abi(int32_t out[7]) {
-  const int32_t facts[7] = {ABI_VERSION,          sizeof(struct call), sizeof(struct shape),
-                            sizeof(struct slice), sizeof(struct draw), sizeof(struct score),
-                            sizeof(struct blocks)};
+void saltern_abi(int32_t out[8]) {
+  const int32_t facts[8] = {ABI_VERSION,           sizeof(struct call),  sizeof(struct shape),
+                            sizeof(struct slice),  sizeof(struct draw),  sizeof(struct score),
+                            sizeof(struct blocks), sizeof(struct update)};
   memcpy(out, facts, sizeof facts);
 }
 
@@ -63,6 +63,8 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
   if (!shape->bidirectional) {
     CARVE(runtime.queries, rows * shape->heads * padded_head(shape));
     CARVE(runtime.query_steps, rows * shape->heads);
+    for (int i = 0; i < 2; i++) CARVE(runtime.cohorts[i], rows);
+    CARVE(runtime.ranks, rows * 3 * MAX_RANK);
     CARVE(runtime.lineages, shape->max_slices);
     CARVE(runtime.parts, shape->memory_positions ? shape->max_slices : 0);
     for (int reach = 0; reach < REACHES; reach++) {
@@ -171,6 +173,7 @@ static void list_rows(struct runtime *runtime, const struct slice *slices, int c
       runtime->rows[runtime->row_count++] = (struct row){
           .blocks = {slice->blocks, slice->window_blocks, slice->blocks},
           .embedded = slice->embedded ? slice->embedded[position - slice->start] : NULL,
+          .adapter = slice->adapter,
           .token = token,
           .position = position,
           .type = slice->types ? slice->types[position] : 0,
@@ -221,6 +224,7 @@ int32_t saltern_forward(struct runtime *runtime, const struct slice *slices, int
     count = cut_slices(runtime, slices, count, false), slices = runtime->parts;
   }
   list_rows(runtime, slices, count);
+  plan_adapters(runtime);
   for (int reach = 0; reach < REACHES; reach++)
     if (runtime->caches[reach].layers) plan_attention(runtime, reach, slices, count);
   for (int i = runtime->memory_calls; i < runtime->call_count; i++)

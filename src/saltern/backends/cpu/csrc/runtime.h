@@ -9,7 +9,9 @@ enum {
   MAX_HEAD_DIM = 256,
   PAGE_TOKENS = LANES,  // a KV block is one or more pages
   SPAN = 256,           // attention cuts keys into spans of this many absolute positions
-  SPARE_SLOTS = 1024,   // room for partial results, beyond one per row
+  MAX_RANK = 512,       // of a LoRA adapter, in each of a product's three parts
+  COHORT_ROWS = 4,
+  SPARE_SLOTS = 1024,  // room for partial results, beyond one per row
 };
 
 INLINE int padded(int width) { return round_up(width, WIDTH_UNIT); }
@@ -48,6 +50,7 @@ INLINE int end_seen(const struct shape *shape, enum reach reach, int position) {
 struct row {
   const int32_t *blocks[REACHES];
   const float *embedded;  // a media encoder's row, in place of the token; or NULL
+  const struct update *adapter;
   int32_t token, position;
   int32_t type, learned_position;
   int32_t length;                                    // of its slice's sequence so far
@@ -112,6 +115,12 @@ struct routing {
   int band_count;
 };
 
+// Some rows with one adapter, or with none. They share one pass over its weights.
+struct cohort {
+  const struct update *adapter;
+  int32_t count, rows[COHORT_ROWS];
+};
+
 struct runtime {
   struct shape shape;
   struct pool *pool;
@@ -132,6 +141,10 @@ struct runtime {
   float *query_steps;
   float *partials;  // [slot][head][partial_floats]
   struct lineage *lineages;
+
+  struct cohort *cohorts[2];  // of all rows, and of the wanted ones
+  int cohort_counts[2];       // 0 if none of those has an adapter
+  float *ranks;               // each row of a product, between its adapter's two matrices
 
   struct routing *routing;
   struct sampler_scratch *samplers;
@@ -179,6 +192,8 @@ void plan_attention(struct runtime *runtime, enum reach reach, const struct slic
 int count_memory_calls(const struct call *calls, int count);
 // Fills `runtime->parts` with the slices' placeholders, or with their tokens. Returns how many.
 int cut_slices(struct runtime *runtime, const struct slice *slices, int count, bool placeholders);
+void plan_adapters(struct runtime *runtime);
+void add_embedding_update(const struct job *job, int row);
 
 task_fn embed_rows, rms_norm_rows, angle_rows, wanted_rows, join_rows, gate_rows, store_kv_rows;
 task_fn add_position_rows, add_type_rows, layer_norm_rows, pool_rows, soft_cap_rows, gather_rows;

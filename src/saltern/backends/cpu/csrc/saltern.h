@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-enum { ABI_VERSION = 11 };
+enum { ABI_VERSION = 12 };
 
 // How a matrix is packed; packed.h has the layouts.
 enum format {
@@ -118,12 +118,28 @@ struct shape {
   int32_t memory_positions, memory_rows;  // whole spans, and any number; or both 0
 };
 
+// The ranks from `begin` to `end` reach a panel of outputs. Their weights start at `up[offset]`.
+struct up_panel {
+  uint32_t offset;
+  uint16_t begin, end;
+};
+
+// What a LoRA adapter adds to one call: up * diag(scales) * down. The weights are float16.
+struct update {
+  const uint16_t *down;  // [16 ranks][input][rank]; embed: [token][rank]
+  const float *scales;
+  const uint16_t *up;             // lines of 16 outputs
+  const struct up_panel *panels;  // numbered as in the call's matrix
+  int32_t ranks;                  // of all the matrix's parts; 0 if it adds nothing
+};
+
 struct slice {
   const int32_t *tokens, *blocks;
   const int32_t *types;          // one per token, or NULL for zeros
   const int32_t *window_blocks;  // entries before the first row's window are not read
   // NULL, or for each row from `start` on NULL or the floats that stand for its token's embedding
   const float *const *embedded;
+  const struct update *adapter;  // one for each call, or NULL
   int32_t token_count, block_count;
   int32_t start, stop, wanted, window_block_count;
 };
@@ -155,8 +171,8 @@ struct blocks {
 struct pool;
 struct runtime;
 
-// Writes ABI_VERSION, then the size of each struct above, in order.
-EXPORT void saltern_abi(int32_t out[7]);
+// Writes ABI_VERSION, then the sizes of the structs above that abi.py mirrors.
+EXPORT void saltern_abi(int32_t out[8]);
 // The tiers that this CPU runs, best last, separated by spaces.
 EXPORT const char *saltern_tiers(void);
 
