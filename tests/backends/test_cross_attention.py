@@ -1,4 +1,4 @@
-"""Cross-attention reads a window from the ordinary KV blocks, with the same bits however it runs."""
+"""Cross-attention reads a window from the KV blocks, with the same bits however it runs."""
 
 import random
 from array import array
@@ -20,9 +20,14 @@ ROWS, PLACEHOLDERS, POSITIONS, MELS = 275, 512, 270, 5
 def whisper(tmp_path_factory):
     return write_whisper(
         tmp_path_factory.mktemp("whisper"),
-        **dict(d_model=40, num_mel_bins=MELS, encoder_layers=1, decoder_layers=2),
-        **dict(encoder_attention_heads=1, decoder_attention_heads=2),
-        **dict(encoder_ffn_dim=24, decoder_ffn_dim=50),
+        d_model=40,
+        num_mel_bins=MELS,
+        encoder_layers=1,
+        decoder_layers=2,
+        encoder_attention_heads=1,
+        decoder_attention_heads=2,
+        encoder_ffn_dim=24,
+        decoder_ffn_dim=50,
         max_source_positions=ROWS,
         max_target_positions=POSITIONS,
     )
