@@ -19,6 +19,7 @@ from saltern.backends.torch.backend import TorchBackend
 from saltern.contracts.media import Tile
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
+from saltern.models.lora import read_lora
 from saltern.models.registry import build_model
 from tests.backends.driving import encode_tile
 
@@ -41,6 +42,7 @@ def saltern_logprobs(
     backend: str = "native",
     *,
     tiles: Sequence[Tile] = (),
+    adapter: Path | None = None,
     **options: str | int,
 ) -> np.ndarray:
     """The whole distribution after each token, in a context of just that length."""
@@ -61,10 +63,12 @@ def saltern_logprobs(
     logits = []
     with closing(loader.load(capacity, no_progress)) as runner:
         embedded = [Embedded(tile.start, encode_tile(runner, tile.data)) for tile in tiles]
+        if adapter:
+            runner.load_adapter(1, read_lora(adapter, open_checkpoint(folder)))
         for start in range(0, len(tokens), _CHUNK):
             stop = min(start + _CHUNK, len(tokens))
             piece = Slice(array("i", tokens), blocks, start, stop, stop - start, window_blocks)
-            piece.embedded = within(embedded, start, stop)
+            piece.embedded, piece.adapter = within(embedded, start, stop), 1 if adapter else 0
             runner.forward([piece])
             logits += map(runner.logits, range(stop - start))
     return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
