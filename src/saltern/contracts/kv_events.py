@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.extras import Extras
+from saltern.contracts.extras import Extras, Mark
 from saltern.contracts.tenancy import Namespace
 
 MEMORY, DISK = 0, 1
@@ -92,3 +92,22 @@ class EventPage(Struct, frozen=True, array_like=True):
     events: list[KvEvent]
     cursor: Cursor
     snapshot: bool
+
+
+def marks_in(extras: Extras | None) -> tuple[Mark, ...]:
+    return () if extras is None else extras.marks
+
+
+def mm_keys(extras: Extras | None) -> list[dict[str, object]]:
+    """A block's media as TensorRT-LLM lists them, and where in the block each begins."""
+    return [
+        {
+            "type": "mm_key",
+            "hash": mark.hash.hex(),
+            "start_offset": max(0, -mark.start),
+            "position": max(0, mark.start),
+            "modality": mark.modality,
+            "uuid": mark.uuid,
+        }
+        for mark in marks_in(extras)
+    ]

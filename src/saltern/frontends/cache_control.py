@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from dataclasses import replace
+from itertools import takewhile, zip_longest
 from typing import Any
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.cache_commands import (
     Evict,
     GetUsage,
@@ -15,11 +17,13 @@ from saltern.contracts.cache_commands import (
     Truncate,
 )
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.extras import Mark, mark_of
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.read_pace import ReadPace
 from saltern.contracts.sampling import check_token_ids
 from saltern.contracts.tenancy import Namespace
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import ServedModel
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -31,7 +35,7 @@ _WAIT_S = 20.0
 
 
 class CacheControl:
-    """The `plan_` methods block, and only check and tokenize. Drops return a count of blocks."""
+    """The `plan_` methods block, and only check, tokenize and decode. Drops count their blocks."""
 
     def __init__(self, model: ServedModel) -> None:
         self._info = model.info
@@ -42,23 +46,30 @@ class CacheControl:
         namespace: Namespace,
         messages: Conversation,
         messages_to_retain: Conversation,
-        render: Callable[..., list[int]],
+        render: Callable[..., Prompt],
+        adapter: Adapter | None = None,
     ) -> Truncate:
-        """`render` is `ServedModel.encode_chat`, with the template's inputs filled in."""
+        """`render` is `ServedModel.chat_prompt`, with the template's inputs filled in."""
         whole = _rendered(messages, "messages", render)
         retained = _rendered(messages_to_retain, "messages_to_retain", render)
+        marks = self._marks(whole)
         if list(messages[: len(messages_to_retain)]) == list(messages_to_retain):
-            keep = len(retained)
+            keep = len(retained.tokens)
         else:  # its length would spare blocks that it cannot reuse
-            pairs = zip(whole, retained, strict=False)
+            pairs = zip(whole.tokens, retained.tokens, strict=False)
             keep = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        return Truncate(namespace, (tuple(whole[: self._info.max_model_len]),), (keep,))
+            for mark, other in zip_longest(marks, self._marks(retained)):
+                if mark is not None and (other is None or mark.hash != other.hash):
+                    keep = min(keep, mark.start)
+        tokens = tuple(whole.tokens[: self._info.max_model_len])
+        return Truncate(namespace, (tokens,), (keep,), adapter, marks)
 
     def plan_tokens(
         self,
         namespace: Namespace,
         prefixes: Sequence[Sequence[int]],
         num_tokens_to_keep: Sequence[int],
+        adapter: Adapter | None = None,
     ) -> Truncate:
         _check_list(prefixes, "prefixes")
         _check_list(num_tokens_to_keep, "num_tokens_to_keep")
@@ -82,7 +93,7 @@ class CacheControl:
                 )
             tokens = check_token_ids(prefix, self._info.vocab_size, param="prefixes")
             checked.append(tuple(tokens[: self._info.max_model_len]))
-        return Truncate(namespace, tuple(checked), tuple(num_tokens_to_keep))
+        return Truncate(namespace, tuple(checked), tuple(num_tokens_to_keep), adapter)
 
     async def truncate(self, plan: Truncate) -> int:
         return await self._engine.call(plan)
@@ -127,11 +138,17 @@ class CacheControl:
             if page.events:
                 yield page
 
+    def _marks(self, prompt: Prompt) -> tuple[Mark, ...]:
+        """No block can hold a file that begins past the context, so none such is decoded."""
+        files = tuple(each for each in prompt.files if each.starts[0] < self._info.max_model_len)
+        pairs = zip(replace(prompt, files=files).media(), files, strict=True)
+        return tuple(mark_of(media, file.tile_tokens) for media, file in pairs)
 
-def _rendered(messages: Conversation, name: str, render: Callable[..., list[int]]) -> list[int]:
+
+def _rendered(messages: Conversation, name: str, render: Callable[..., Prompt]) -> Prompt:
     _check_list(messages, name)
     try:
-        return render(messages, max_tokens=MAX_HISTORY_TOKENS) if messages else []
+        return render(messages, max_tokens=MAX_HISTORY_TOKENS) if messages else Prompt([])
     except InvalidRequest as error:
         if error.param != "messages" or name == "messages":
             raise

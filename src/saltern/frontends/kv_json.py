@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.kv_events import Change, Created, KvEvent, Removed, Stored, Updated
+from saltern.contracts.kv_events import Change, Created, KvEvent, Removed, Stored, Updated, mm_keys
 
 _PRIORITY = 35  # TensorRT-LLM's default for retention, and here every block's
 
@@ -13,13 +13,17 @@ class _Token(Struct, tag="unique_token", gc=False):
     token_extra_id: int = 0
 
 
-class _Block(Struct, tag="stored_block", gc=False):
+class _Block(Struct, tag="stored_block", gc=False, omit_defaults=True):
     block_hash: int
     tokens: list[_Token]
     cache_level: int
     priority: int
     cache_salt: str | None
     tenant: str | None
+    mm_keys: list[dict[str, object]] | None = None
+    lora_id: int | None = None
+    lora_name: str | None = None
+    lora_digest: str | None = None
 
 
 def event_json(event: KvEvent, info: EngineInfo) -> dict[str, object]:
@@ -52,10 +56,17 @@ def _data(change: Change, block_size: int) -> dict[str, object]:
 
 def _blocks(chain: Stored, size: int) -> list[_Block]:
     tokens, owner = list(map(_Token, chain.tokens)), chain.namespace
-    return [
+    blocks = [
         _Block(each, tokens[at : at + size], chain.level, _PRIORITY, owner.cache_salt, owner.tenant)
         for each, at in zip(chain.hashes, range(0, len(tokens), size), strict=True)
     ]
+    adapter = chain.adapter
+    for block, extras in zip(blocks, chain.extras, strict=False):
+        block.mm_keys = mm_keys(extras) or None
+        if adapter is not None:
+            block.lora_id, block.lora_name = adapter.id, adapter.name
+            block.lora_digest = adapter.digest
+    return blocks
 
 
 def _diff(old: int, new: int) -> dict[str, object]:

@@ -35,7 +35,7 @@ class ResourceGovernor:
     ) -> int:
         """Drop the blocks of `messages` that lie beyond `messages_to_retain`."""
         render = partial(
-            self._served.encode_chat,
+            self._served.chat_prompt,
             tools=tools,
             tool_choice=tool_choice,
             enable_thinking=enable_thinking,

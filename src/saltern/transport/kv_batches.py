@@ -8,7 +8,17 @@ from typing import Generic, TypeVar
 from msgspec import Raw
 from msgspec.msgpack import encode
 
-from saltern.contracts.kv_events import DISK, MEMORY, Chain, Created, KvEvent, Removed, Updated
+from saltern.contracts.kv_events import (
+    DISK,
+    MEMORY,
+    Chain,
+    Created,
+    KvEvent,
+    Removed,
+    Updated,
+    marks_in,
+    mm_keys,
+)
 
 BATCH_BYTES = 32 * 1024  # a batch ends with the event that reaches this
 REPLAY_BYTES = 16 * 2**20
@@ -91,23 +101,37 @@ def _encoded(events: Iterable[KvEvent]) -> Iterator[Raw]:
 
 def _stored(chain: Chain) -> Raw:
     tokens, salt, parent = chain.tokens, chain.namespace.cache_salt, chain.parent_hash
-    extra_keys: list[tuple[str] | None] = [None] * len(chain.hashes)
-    if salt is not None and parent is None:  # as in vLLM, the rest inherit it through their parents
-        extra_keys[0] = (salt,)
-    fields = {
+    adapter = chain.adapter
+    fields: dict[str, object] = {
         "type": "BlockStored",
         "block_hashes": list(map(_signed, chain.hashes)),
         "parent_block_hash": None if parent is None else _signed(parent),
         "token_ids": tokens,
         "block_size": len(tokens) // len(chain.hashes),
-        "lora_id": None,
+        "lora_id": adapter and adapter.id,
         "medium": _MEDIA[chain.level],
-        "lora_name": None,
-        "extra_keys": extra_keys,
+        "lora_name": adapter and adapter.name,
+        "extra_keys": _extra_keys(chain),
         "cache_salt": salt,
         "tenant": chain.namespace.tenant,
     }
+    if adapter is not None:
+        fields["lora_digest"] = adapter.digest
+    if any(map(marks_in, chain.extras)):
+        fields["mm_keys"] = list(map(mm_keys, chain.extras))
     return Raw(encode(fields))
+
+
+def _extra_keys(chain: Chain) -> list[tuple[object, ...] | None]:
+    """Only what vLLM has there: readers take any other 64 hex digits for a medium's hash."""
+    keys: list[tuple[object, ...] | None] = [None] * len(chain.hashes)
+    name = () if chain.adapter is None else (chain.adapter.name,)
+    for index, extras in enumerate(chain.extras):
+        keys[index] = (*name, *((mark.hash.hex(), mark.start) for mark in marks_in(extras))) or None
+    salt = chain.namespace.cache_salt
+    if salt is not None and chain.parent_hash is None:  # the rest inherit it through their parents
+        keys[0] = (*(keys[0] or ()), salt)
+    return keys
 
 
 def _removed(hashes: Iterable[int], level: int) -> Raw:

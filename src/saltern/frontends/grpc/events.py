@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from saltern.contracts.errors import EngineError, InvalidRequest, SalternError
+from saltern.contracts.extras import Extras
 from saltern.contracts.kv_events import (
     DISK,
     MEMORY,
@@ -127,20 +128,30 @@ def _add(events: Any, change: Change) -> None:
 
 def _stored(chain: Chain) -> dict[str, object]:
     tokens, tenant, salt = chain.tokens, chain.namespace.tenant, chain.namespace.cache_salt
-    keys: list[dict[str, object]] = [{} for _ in chain.hashes]
+    keys = [[] if extras is None else _extra_values(extras) for extras in chain.extras_by_block]
     fields = _blocks(chain.hashes, chain.level)
     if chain.parent_hash is not None:  # as in vLLM, it inherits its namespace through its parent
         fields["parent_block_hash"] = _hash(chain.parent_hash)
-    elif tenant is not None:
-        keys[0]["values"] = [tenant, salt or ""]
+    elif tenant is not None or keys[0]:  # both go after extras, so that no salt can pass for one
+        keys[0] += [tenant or "", salt or ""]
     elif salt is not None:
-        keys[0]["values"] = [salt]
+        keys[0] = [salt]
+    if (adapter := chain.adapter) is not None:
+        fields |= {"lora_id": adapter.id, "lora_name": adapter.name}
     return fields | {
         "token_ids": tokens,
         "block_size": len(tokens) // len(chain.hashes),
-        "extra_keys": keys,
+        "extra_keys": [{"values": values} for values in keys],
         "kv_cache_spec_kind": "full_attention",
     }
+
+
+def _extra_values(extras: Extras) -> list[str]:
+    values = [] if extras.adapter is None else [f"lora:{extras.adapter.digest}"]
+    for mark in extras.marks:
+        uuid = "" if mark.uuid is None else f":{mark.uuid}"
+        values.append(f"{mark.modality}:{mark.hash.hex()}:{mark.start}{uuid}")
+    return values
 
 
 def _blocks(hashes: tuple[int, ...], level: int) -> dict[str, object]:

@@ -53,7 +53,8 @@ class Flight:
         self._request = replace(request, fingerprint=fingerprint or None, session_id=None)
         self._fingerprint = fingerprint  # empty among engines that are not saltern
         self._fleet = fleet
-        self._prompt = Prompt(request.prompt, request.namespace)
+        self._prompt = Prompt(request.prompt, request.namespace, request.adapter)
+        self._media_shape = served.info.media if served else None
         self._journal = Journal(self._request)
         self._has_output = False
         self._taken = False  # by the engine being tried
@@ -62,6 +63,8 @@ class Flight:
         self._may_hand_off &= request.sampling.prompt_logprobs is None  # they need every row
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
+        if self._request.media:
+            self._prompt = await asyncio.to_thread(Prompt.of, self._request, self._media_shape)
         passed: dict[Node, SalternError] = {}  # those that did not take it, and why
         deadline_s: float | None = None
         while True:

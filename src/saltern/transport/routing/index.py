@@ -1,8 +1,8 @@
 """What a router knows of each engine's prefix cache.
 
-A block's key is a hash of its namespace and of every token up to its end. It is Python's own hash,
-which is fast and differs in each process. A collision can only misplace a request: the engine
-compares digests of its own.
+A block's key is a hash of its namespace and of every token and extra up to its end. It is Python's
+own hash, which is fast and differs in each process. A collision can only misplace a request: the
+engine compares digests of its own.
 """
 
 import time
@@ -10,8 +10,13 @@ from array import array
 from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Sequence
+from typing import Self
 
+from saltern.contracts.adapters import Adapter
+from saltern.contracts.extras import Extras, Mark, extras_of, mark_of
 from saltern.contracts.kv_events import Change, Created, Removed, Stored
+from saltern.contracts.media import MediaShape
+from saltern.contracts.request import Request
 from saltern.contracts.tenancy import Namespace
 
 EVENT_DELAY_S = 1.0
@@ -23,8 +28,15 @@ _TOKEN_BYTES = array("i").itemsize
 class Prompt:
     """A prompt's keys. They are computed once for each block size in the fleet."""
 
-    def __init__(self, tokens: Sequence[int], namespace: Namespace) -> None:
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        namespace: Namespace,
+        adapter: Adapter | None = None,
+        marks: Sequence[Mark] = (),
+    ) -> None:
         self.length = len(tokens)
+        self._adapter, self._marks = adapter, marks
         self._root = hash(namespace)
         self._keys: dict[int, list[int]] = {}
         try:
@@ -32,9 +44,25 @@ class Prompt:
         except (OverflowError, TypeError):  # the engine will refuse it, and say why
             self._packed = b""
 
+    @classmethod
+    def of(cls, request: Request, shape: MediaShape | None) -> Self:
+        """It hashes the request's tiles, which takes about a millisecond a megabyte."""
+        tile_tokens = 1 if shape is None else shape.tile_tokens
+        placed = all(
+            media.tiles and all(0 <= tile.start < len(request.prompt) for tile in media.tiles)
+            for media in request.media
+        )
+        # The engine will refuse others, and say why.
+        marks = [mark_of(media, tile_tokens) for media in request.media] if placed else []
+        return cls(request.prompt, request.namespace, request.adapter, marks)
+
     def keys(self, block_size: int) -> list[int]:
         if block_size not in self._keys:
-            self._keys[block_size] = _chain(self._root, self._packed, block_size)
+            adapter, marks, extras = self._adapter, self._marks, []
+            if block_size and (adapter or marks):
+                starts = range(0, self.length, block_size)
+                extras = [extras_of(adapter, marks, start, block_size) for start in starts]
+            self._keys[block_size] = _chain(self._root, self._packed, block_size, extras)
         return self._keys[block_size]
 
 
@@ -95,7 +123,7 @@ class CacheView:
         size = len(chain.packed_tokens) // len(chain.hashes) // _TOKEN_BYTES
         self.block_size = self.block_size or size
         if parent is not None and size == self.block_size:
-            keys = _chain(parent, chain.packed_tokens, size)
+            keys = _chain(parent, chain.packed_tokens, size, chain.extras)
             self._keys.update(zip(chain.hashes, keys, strict=False))
             self._stored.update(keys)
 
@@ -110,8 +138,14 @@ class CacheView:
                 expected[key] = count
 
 
-def _chain(key: int, packed_tokens: bytes, block_size: int) -> list[int]:
+def _chain(
+    key: int, packed_tokens: bytes, block_size: int, extras: Sequence[Extras | None]
+) -> list[int]:
     if not (step := block_size * _TOKEN_BYTES):
         return []
     starts = range(0, len(packed_tokens) - step + 1, step)
-    return [key := hash((key, packed_tokens[at : at + step])) for at in starts]
+    if not extras:
+        return [key := hash((key, packed_tokens[at : at + step])) for at in starts]
+    tails = (b"" if each is None else each.key for each in extras)
+    pairs = zip(starts, tails, strict=False)
+    return [key := hash((key, packed_tokens[at : at + step] + tail)) for at, tail in pairs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
@@ -22,6 +22,7 @@ from saltern.frontends.http.media import prepared
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.router import group_router
 from saltern.frontends.http.template_fields import Messages, TemplateFields
+from saltern.frontends.prompt import Prompt
 from saltern.frontends.served import ServedModel
 
 # vLLM's. Either value is met: a running request has the bits that starting it over would give,
@@ -51,7 +52,9 @@ class TruncateBody(NamespaceFields, TemplateFields):
     messages_to_retain: Messages = Field(default_factory=list)
 
     def plan(self, control: CacheControl, model: ServedModel) -> Truncate:
-        render = partial(self.encode_messages, model=model)
+        def render(messages: list[dict[str, Any]], max_tokens: int) -> Prompt:
+            return model.chat_prompt(self.conversation(messages), max_tokens=max_tokens)
+
         namespace = self.namespace(model)
         return control.plan_messages(namespace, self.messages, self.messages_to_retain, render)
 
