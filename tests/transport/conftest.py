@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.conftest import alone, make_rig, model, vocabulary
+from tests.engine.conftest import alone, make_rig, model, model_of, target, vocabulary
 from tests.transport.hosting import Site
 
-__all__ = ["alone", "make_rig", "model", "vocabulary"]
+__all__ = ["alone", "make_rig", "model", "model_of", "target", "vocabulary"]
 
 
 @pytest.fixture
