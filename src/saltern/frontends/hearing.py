@@ -7,6 +7,7 @@ from saltern.contracts.media import Media, Tile
 from saltern.contracts.request import Request, Sampling, new_key
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.speech.mel import Samples, log_mel
+from saltern.text.speech.pauses import is_steady
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,7 @@ class Window:
     placeholders: tuple[int, ...]
     media: Media
     length: int  # in samples
+    steady: bool
 
     def job(self, like: Request, tokens: Sequence[int], sampling: Sampling) -> Job:
         """`tokens` are the decoder's prompt. The tenant, salt and so on are those of `like`."""
@@ -37,4 +39,4 @@ def hear(model: ServedModel, samples: Samples, uuid: str | None = None) -> Windo
     """It blocks."""
     tile = Tile(start=0, data=log_mel(samples, model.require_speech().bins).tobytes())
     media = Media(modality="audio", tiles=(tile,), uuid=uuid)
-    return Window(placeholders(model), media, len(samples))
+    return Window(placeholders(model), media, len(samples), is_steady(samples))

@@ -182,10 +182,11 @@ class Transcription:
 
         attempt = self._judged(choice, window, opening, sampling.temperature)
         no_speech_prob = None
-        if attempt.doubtful or self._opening.timestamps:
+        suspect = attempt.doubtful or window.steady  # of hiss, it often is sure of what it makes up
+        if suspect or self._opening.timestamps:
             asked = window.job(self.job.request, whisper.lead(opening), _one_of(whisper.no_speech))
             no_speech_prob = math.exp((await self._ask(asked)).cumulative_logprob or 0)
-            if attempt.doubtful and no_speech_prob > _NO_SPEECH_PROB:
+            if suspect and no_speech_prob > _NO_SPEECH_PROB:
                 yield window.length
                 return
         attempt = await self._improved(attempt, window, opening)
@@ -241,7 +242,7 @@ class Transcription:
         scores = [
             e[token].logprob for token, e in zip(choice.token_ids, choice.logprobs, strict=True)
         ]
-        # The model never saw the prompt ask for timestamps, so the first one surprises it.
+        # The first timestamp's low score says only that <|notimestamps|> could have come instead.
         scores = scores[opening.timestamps :] or scores
         ended = choice.finish_reason == "stop"
         tokens = choice.token_ids[: -1 if ended else None]

@@ -1,6 +1,7 @@
-"""Finds where a recording can be cut without cutting a word."""
+"""What loudness alone tells of a recording: where it can be cut, and where nobody speaks."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from saltern.text.speech.mel import HOP, SAMPLE_RATE, WINDOW, Samples
 
@@ -9,10 +10,17 @@ _LAST_STRETCH = 5 * SAMPLE_RATE  # of a window, in which it ends
 _END_PAUSE_HOPS = 20  # longer than the gap within a word before a "p" or a "t"
 _SLACK = SAMPLE_RATE // 4  # by which a timestamp may miss the gap between two words
 _GAP_HOPS = 6
+_SYLLABLE = SAMPLE_RATE // 10
 
 
 def is_silent(samples: Samples) -> bool:
     return bool(np.abs(samples).max() < _SILENT_BELOW)
+
+
+def is_steady(samples: Samples) -> bool:
+    """Whether it is like hum or hiss, with no syllable that stands out by 3 dB."""
+    energy = _energy(samples, _SYLLABLE)
+    return bool(len(energy) and energy.max() < 2 * np.median(energy))
 
 
 def window_end(samples: Samples, start: int) -> int:
@@ -31,7 +39,14 @@ def gap_near(samples: Samples, position: int) -> int:
 
 def _quietest(samples: Samples, start: int, stop: int, hops: int) -> int:
     """The middle of the quietest run of so many hops. Among equals, the last."""
-    energy = np.square(samples[start:stop], dtype=np.float64).reshape(-1, HOP).sum(axis=1)
+    energy = _energy(samples[start:stop], HOP)
     runs = np.lib.stride_tricks.sliding_window_view(energy, hops).sum(axis=1)
     first = len(runs) - 1 - int(runs[::-1].argmin())
     return start + (first + hops // 2) * HOP
+
+
+def _energy(samples: Samples, size: int) -> NDArray[np.float64]:
+    """Of each whole run of `size` samples."""
+    runs = samples[: len(samples) // size * size].reshape(-1, size)
+    energy: NDArray[np.float64] = np.square(runs, dtype=np.float64).sum(axis=1)
+    return energy

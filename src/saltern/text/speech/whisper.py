@@ -139,7 +139,7 @@ class Whisper:
 
 
 def load_whisper(folder: Path, tokenizer: Tokenizer) -> Whisper:
-    """The control tokens come from the tokenizer, since older checkpoints list them nowhere else."""
+    """Control tokens come from the tokenizer, since older checkpoints list them nowhere else."""
     config = read_json(folder / "config.json")
     settings = {**config, **read_optional_json(folder / "generation_config.json")}
     for name, value in read_optional_json(folder / "preprocessor_config.json").items():

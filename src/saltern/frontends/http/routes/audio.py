@@ -57,11 +57,11 @@ class AudioBody(CallFields):
     ]
     session_id: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -1  # text would pass as a label
     language: str | None = None
-    languages: list[str] = []
+    languages: tuple[str, ...] = ()
     prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
-    timestamp_granularities: list[Literal["segment"]] = []
-    include: list[Literal["logprobs"]] = []
+    timestamp_granularities: tuple[Literal["segment"], ...] = ()
+    include: tuple[Literal["logprobs"], ...] = ()
     chunking_strategy: Literal["auto"] = "auto"
     temperature: Annotated[float, Field(ge=0, le=1)] = 0
     temperature_fallback: bool = True
