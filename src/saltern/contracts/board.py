@@ -10,10 +10,8 @@ from __future__ import annotations
 import json
 import mmap
 import os
-import struct
 import threading
 import time
-import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection
@@ -22,7 +20,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from saltern.contracts import standing, tenant_board
+from saltern.contracts import pages, standing, tenant_board
 from saltern.contracts.client import Health, Load
 from saltern.contracts.holds import Holds
 from saltern.contracts.monitor import (
@@ -51,17 +49,14 @@ _PARTS = {
     "heartbeat": 3,  # when it began, when the next is due, the number of keys
     "load": 6,  # open and running requests; used, cached and total blocks; the block size
     "sessions": 1,
-    "version": 1,  # of the process facts; its lowest bit picks their page
     **dict.fromkeys(_COUNTERS, 1),
     **{name: 1 + len(bounds) + 1 for name, bounds in _BOUNDS.items()},  # the total, the counts
     "keys": _MAX_KEYS,
 }
 _AT = dict(zip(_PARTS, accumulate(_PARTS.values(), initial=0), strict=False))
-_HEARTBEAT, _LOAD, _VERSION, _KEYS = (_AT[n] for n in ("heartbeat", "load", "version", "keys"))
+_HEARTBEAT, _LOAD, _KEYS = (_AT[name] for name in ("heartbeat", "load", "keys"))
 _WORDS_BYTES = 8 * sum(_PARTS.values())
-_PAGE_BYTES = 2**20  # holds the longest facts as JSON
-_PAGE_HEADER = struct.Struct("=II")  # the length and CRC of that JSON
-_STANDING_AT_BYTES = _WORDS_BYTES + 2 * _PAGE_BYTES
+_STANDING_AT_BYTES = _WORDS_BYTES + pages.SIZE_BYTES
 _TENANTS_AT_BYTES = _STANDING_AT_BYTES + standing.SIZE_BYTES
 _SIZE_BYTES = _TENANTS_AT_BYTES + tenant_board.SIZE_BYTES
 
@@ -95,7 +90,8 @@ class Board:
         orders = memoryview(self._memory)[_STANDING_AT_BYTES:_TENANTS_AT_BYTES]
         self.standing = standing.Standing(orders)
         self.holds = Holds(self.standing, path)
-        self._facts = (0, Processes())  # as last read, after their version
+        facts = memoryview(self._memory)[_WORDS_BYTES:_STANDING_AT_BYTES]
+        self._facts = pages.Pages(facts, _parse, Processes())
         self._lock = threading.RLock()  # among the supervisor's threads
 
     @classmethod
@@ -145,19 +141,7 @@ class Board:
         return Statistics(load=self.load(), tenants=self.tenants.view(), **values)
 
     def processes(self) -> Processes:
-        known, facts = self._facts
-        version = self._integers[_VERSION]
-        while version != known:
-            at = _page(version)
-            length, crc = _PAGE_HEADER.unpack_from(self._memory, at)
-            text = self._memory[at + _PAGE_HEADER.size : at + _PAGE_HEADER.size + length]
-            latest = self._integers[_VERSION]
-            if latest == version and length and zlib.crc32(text) == crc:
-                self._facts = known, facts = version, _parse(text)
-            elif latest == version:
-                break  # the page is not yet visible here, so the older facts stand
-            version = latest
-        return facts
+        return self._facts.read()
 
     # The engine writes.
 
@@ -213,11 +197,7 @@ class Board:
             if before.phase == "fatal":
                 facts = replace(facts, phase="fatal", detail=before.detail)
             text = json.dumps(asdict(replace(facts, detail=facts.detail[:_MAX_DETAIL]))).encode()
-            page = _PAGE_HEADER.pack(len(text), zlib.crc32(text)) + text
-            assert len(page) <= _PAGE_BYTES
-            version = self._integers[_VERSION] + 1
-            self._memory[_page(version) : _page(version) + len(page)] = page
-            self._integers[_VERSION] = version
+            self._facts.write(text)
 
     def record_death(self, cause: DeathCause, detail: str) -> Death:
         """Note who was in the step of an engine that has exited, and clear what it held.
@@ -243,10 +223,6 @@ class Board:
             self._integers[_HEARTBEAT + 2] = 0
             self.clear_usage()
             return death
-
-
-def _page(version: int) -> int:
-    return _WORDS_BYTES + version % 2 * _PAGE_BYTES
 
 
 def _parse(text: bytes) -> Processes:

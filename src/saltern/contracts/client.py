@@ -58,6 +58,8 @@ class EngineInfo:
     kind: ModelKind = "generator"
     output_size: int | None = None  # of an encoder: its embedding's length, or its labels
     media: MediaShape | None = None  # None for a model that takes only text
+    max_adapters: int = 0  # that can be loaded at once
+    adapter_bytes: int = 0  # the memory that they may take together
     role: Role = "aggregated"
     kv_transfer_endpoint: str | None = None  # of a prefill engine, as bound
     kv_transfer_advertise: str | None = None  # as its sessions name it; both are tcp://HOST:PORT

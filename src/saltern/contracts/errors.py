@@ -34,6 +34,18 @@ class SessionNotFound(SessionRefused):
     """A KV session that has expired, or was pulled or freed already."""
 
 
+class UnknownAdapter(InvalidRequest):
+    """No LoRA adapter of this name, or with these weights, is loaded."""
+
+
+class AdapterClash(InvalidRequest):
+    """Another LoRA adapter has this name, id or path."""
+
+
+class AdaptersOff(InvalidRequest):
+    """This engine takes no LoRA adapters."""
+
+
 class InvalidOption(SalternError, ValueError):
     """A start-up option that is out of range, or that this machine cannot honour."""
 

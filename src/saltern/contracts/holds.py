@@ -1,4 +1,4 @@
-"""What the open calls of every frontend hold: a session id, and the weights that they began on.
+"""What the open calls of every frontend hold: a session id, their weights, and their adapter.
 
 A call lasts longer than its requests in the engine, and outlives a killed engine, so the engine
 cannot keep this. Between processes a hold is a lock on one byte of the board's file, far past its
@@ -13,9 +13,10 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.errors import SessionInUse
 from saltern.contracts.standing import Standing
 
@@ -76,6 +77,13 @@ class Holds:
 
     def weights_are_held(self, fingerprint: str) -> bool:
         return self.is_held(_key("weights", fingerprint))
+
+    def adapter(self, adapter: Adapter | None) -> AbstractContextManager[None]:
+        """An engine that has this adapter keeps it meanwhile, even if it is unloaded."""
+        return nullcontext() if adapter is None else self._shared(_key("adapter", adapter.digest))
+
+    def adapter_is_held(self, digest: str) -> bool:
+        return self.is_held(_key("adapter", digest))
 
     def is_held(self, key: int) -> bool:
         if key in self._counts:

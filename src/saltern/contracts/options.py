@@ -8,7 +8,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -203,7 +203,50 @@ class Domains:
         return match[1] or match[2], int(match[3]) if match[3] else None
 
 
-Kind = Domains | Count | Seconds | Size | Text | Secret | OneOf | Switch | Origins | Addresses
+@dataclass(frozen=True, slots=True)
+class Modules:
+    """Names with their folders: a mapping, pairs, or items that are NAME=PATH or vLLM's JSON."""
+
+    def check(self, value: object) -> tuple[tuple[str, str], ...]:
+        items = value.items() if isinstance(value, Mapping) else value
+        found: dict[str, str] = {}
+        for item in items if isinstance(items, list | tuple | ItemsView) else [items]:
+            name, path = self._split(item)
+            if name in found:
+                raise ValueError(f"names {name!a} twice")
+            # A restarted engine must find it, wherever its caller has gone since.
+            folder = Path.home() / path[2:] if path.startswith("~/") else Path(path).absolute()
+            found[name] = str(folder)
+        return tuple(found.items())
+
+    @staticmethod
+    def _split(item: object) -> tuple[str, str]:
+        parts = item
+        if isinstance(item, str):
+            parts = item.split("=", 1)
+            if item.startswith("{"):
+                with contextlib.suppress(json.JSONDecodeError):
+                    parts = json.loads(item)
+        match parts:
+            case [str(name), path] | {"name": str(name), "path": path}:
+                if name and path and isinstance(path, str | os.PathLike):
+                    return name, str(os.fspath(path))
+        raise ValueError(f"must be NAME=PATH, got {item!a:.200}")
+
+
+Kind = (
+    Domains
+    | Count
+    | Seconds
+    | Size
+    | Text
+    | Secret
+    | OneOf
+    | Switch
+    | Origins
+    | Addresses
+    | Modules
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -475,6 +518,12 @@ class EngineOptions(Options):
         "Compute",
         "compute threads (default: one per physical core, within the affinity mask and CPU quota)",
     )
+    lora_modules: tuple[tuple[str, str], ...] | None = _option(
+        None, Modules(), "Model", "folders of PEFT adapters, each served as the model NAME"
+    )
+    lora_memory: int | None = _option(
+        None, Size(), "Capacity", "the most that adapters take (default: half the memory left)"
+    )
     max_model_len: int | None = _option(
         None, Count(), "Capacity", "the longest context, in tokens (default: the model's own)"
     )
@@ -555,9 +604,11 @@ class EngineOptions(Options):
         return dataclasses.replace(self, fleet_key=key, kv_transfer_endpoint=endpoint)
 
     def native_only(self) -> str | None:
-        """A flag in force, with its value, that only the native backend can honour."""
+        """A flag in force that only the native backend can honour."""
         if self.quantization != "none":
             return f"--quantization {self.quantization}"
+        if self.lora_modules or self.lora_memory:
+            return "--lora-modules" if self.lora_modules else "--lora-memory"
         return None if self.arithmetic == "auto" else f"--arithmetic {self.arithmetic}"
 
     def _check_backend(self) -> None:

@@ -4,6 +4,10 @@ It outlives an engine, so the next one carries on from it. Only the engine write
 takes effect with a single word, so a kill leaves either the state before it or the one after.
 """
 
+import msgspec
+
+from saltern.contracts import pages
+from saltern.contracts.adapters import Listing
 from saltern.contracts.errors import Asleep
 from saltern.contracts.management import PARTS, Part
 
@@ -12,7 +16,8 @@ _FINGERPRINT_BYTES = 64
 
 _ASLEEP, _LEVEL, _EDITION, _ALL_UNTIL, _ABORTS, _RING = range(6)  # in words
 _WORDS_BYTES = 8 * (_RING + 2 * _ABORTS_KEPT)  # the ring has pairs: a session's key, and a time
-SIZE_BYTES = _WORDS_BYTES + 2 * _FINGERPRINT_BYTES
+_ADAPTERS_AT_BYTES = _WORDS_BYTES + 2 * _FINGERPRINT_BYTES
+SIZE_BYTES = _ADAPTERS_AT_BYTES + pages.SIZE_BYTES
 
 
 class Standing:
@@ -20,6 +25,7 @@ class Standing:
         words = memory[:_WORDS_BYTES]
         self._integers, self._floats = words.cast("q"), words.cast("d")
         self._fingerprints = memory[_WORDS_BYTES:]  # the edition's lowest bit picks one
+        self._adapters = pages.Pages(memory[_ADAPTERS_AT_BYTES:], _parse_adapters, None)
 
     # Anyone reads.
 
@@ -41,6 +47,16 @@ class Standing:
     def fingerprint(self) -> str:
         """Of the weights that compute a request made now. Empty until an engine has loaded."""
         return bytes(self._slot(self.edition)).rstrip(b"\0").decode()
+
+    @property
+    def adapters(self) -> Listing:
+        """Those that a request made now may name, in the order of their loading."""
+        return self._adapters.read() or ()
+
+    @property
+    def has_adapter_list(self) -> bool:
+        """Whether an engine has written one, even an empty one."""
+        return self._adapters.read() is not None
 
     @property
     def all_aborted_until_s(self) -> float:
@@ -69,6 +85,9 @@ class Standing:
         self._slot(edition)[:] = fingerprint.encode().ljust(_FINGERPRINT_BYTES, b"\0")
         self._integers[_EDITION] = edition
 
+    def set_adapters(self, listing: Listing) -> None:
+        self._adapters.write(msgspec.msgpack.encode(listing))
+
     def abort_all(self, until_s: float) -> None:
         self._floats[_ALL_UNTIL] = max(self.all_aborted_until_s, until_s)
 
@@ -80,3 +99,8 @@ class Standing:
     def _slot(self, edition: int) -> memoryview:
         at = edition % 2 * _FINGERPRINT_BYTES
         return self._fingerprints[at : at + _FINGERPRINT_BYTES]
+
+
+def _parse_adapters(data: bytes) -> Listing | None:
+    listing: Listing = msgspec.msgpack.decode(data, type=Listing)
+    return listing

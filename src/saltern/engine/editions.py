@@ -19,6 +19,7 @@ from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest,
 from saltern.contracts.management import UpdateWeights
 from saltern.contracts.progress import Advance, Progress
 from saltern.engine import new_weights
+from saltern.engine.adapters import Adapters
 from saltern.formats.checkpoint import WEIGHTS, Checkpoint
 from saltern.formats.safetensors import read_tensors
 from saltern.formats.safetensors_writing import write_tensors
@@ -59,15 +60,25 @@ class Editions:
     """One thread at a time may load or remove editions."""
 
     def __init__(
-        self, base: Checkpoint, edition: int, home: Callable[[], Path], loader: Load
+        self,
+        base: Checkpoint,
+        edition: int,
+        home: Callable[[], Path],
+        loader: Load,
+        adapters: Adapters | None = None,
     ) -> None:
         """`home` gives a private folder, and is not called before one is needed."""
+        self.adapters = adapters  # they fit every edition; None if the engine takes none
         self._base = base
         self._base_stamp = _stamp(base.tensors)
         self._build = new_weights.builder(base)
         self._home = home
         self._edition = edition
         self._loader = loader
+
+    @property
+    def current(self) -> Checkpoint:
+        return open_edition(self._base, self._edition, self._home)[0]
 
     def upload_limit_bytes(self) -> int:
         self._check_updatable()
@@ -98,8 +109,7 @@ class Editions:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _merged(self, upload: Path) -> dict[str, Tensor]:
-        current, _ = open_edition(self._base, self._edition, self._home)
-        tensors = new_weights.from_upload(upload, current, self._base, self._build)
+        tensors = new_weights.from_upload(upload, self.current, self._base, self._build)
         kept = [tensor.name for tensor in tensors.values() if tensor.path != upload]
         if kept and not self._edition and _stamp(self._base.tensors) != self._base_stamp:
             raise ModelError(

@@ -13,10 +13,17 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
+from saltern.contracts.adapters import AdapterCommand, LoadAdapter
 from saltern.contracts.board import Board
-from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidRequest, SalternError
+from saltern.contracts.errors import (
+    SHUT_DOWN,
+    AdaptersOff,
+    EngineError,
+    InvalidRequest,
+    SalternError,
+)
 from saltern.contracts.holds import any_tenant_key, session_key
 from saltern.contracts.management import (
     PARTS,
@@ -28,6 +35,7 @@ from saltern.contracts.management import (
     Wake,
 )
 from saltern.contracts.tenancy import Namespace
+from saltern.engine.adapters import Adapters, Slots
 from saltern.engine.editions import Editions, Loaded
 
 logger = logging.getLogger(__name__)
@@ -89,17 +97,19 @@ class Steward:
         between_steps: Callable[[Callable[[], None]], None],
         review: Callable[[], None],
         end_running: Callable[[], None],
+        free_adapters: Callable[[], None],
     ) -> None:
         """`between_steps` makes a call on the engine's thread and waits, or raises EngineLost.
 
         On that thread, `review` gives each open request its `fate`, and `end_running` aborts all
-        that do not wait.
+        that do not wait. `free_adapters` frees those that are unloaded, and no longer in use.
         """
         self._engine = engine
         self._editions = editions
         self._between_steps = between_steps
         self._review = review
         self._end_running = end_running
+        self._free_adapters = free_adapters
         self._standing = standing = engine.board.standing
         self._aborted_sessions = standing.aborted_sessions()
         self._latest: threading.Thread | None = None
@@ -122,7 +132,7 @@ class Steward:
             return "run"
         return "wait" if wanted == newest else "abort"
 
-    def obey(self, command: ManagementCommand, answer: Future[Any]) -> None:
+    def obey(self, command: ManagementCommand | AdapterCommand, answer: Future[Any]) -> None:
         """On the engine's thread. Set the answer, now or later. Raises InvalidRequest."""
         match command:
             case AbortRequests():
@@ -136,6 +146,19 @@ class Steward:
                 self._in_turn(lambda: self._wake(command), answer)
             case UpdateWeights():
                 self._in_turn(lambda: self._update(command), answer)
+            case _:
+                self._in_turn(lambda: self._change_adapters(command), answer)
+
+    def require_adapters(self) -> Adapters:
+        if self._editions is None or self._editions.adapters is None:
+            raise AdaptersOff("This engine takes no LoRA adapters.", param="model")
+        return self._editions.adapters
+
+    def tidy(self) -> None:
+        """On the engine's thread, between any two steps."""
+        adapters = self._editions and self._editions.adapters
+        if adapters and adapters.unlisted and not (self._latest and self._latest.is_alive()):
+            self._free_adapters()
 
     def close(self) -> None:
         """Cut an update short, and wait until it has cleaned up."""
@@ -205,12 +228,26 @@ class Steward:
         if before and not after:
             logger.info("The engine is awake.")
 
+    def _change_adapters(self, command: AdapterCommand) -> object:
+        adapters, runner = self.require_adapters(), cast(Slots, self._engine.runner)
+        self._between_steps(self._free_adapters)
+        try:
+            if isinstance(command, LoadAdapter):
+                return adapters.load(command, self._updatable().current, runner)
+            adapters.unload(command.name)
+            return None
+        finally:
+            self._between_steps(self._free_adapters)
+            _trim_heap()
+
     def _update(self, command: UpdateWeights) -> str:
         editions, old = self._updatable(), self._engine.runner
         edition = self._standing.edition + 1
         new: Loaded | None = None
         try:
             new = editions.load(command, edition, self._check_open)
+            if editions.adapters is not None:
+                editions.adapters.fill(cast(Slots, new))
             self._replace(old, new, edition, command.drain_timeout_s)
         finally:
             for runner in (old, new):

@@ -11,8 +11,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
+from saltern.contracts.adapters import AdapterCommand
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import (
@@ -26,8 +27,10 @@ from saltern.contracts.handoff import AbandonSession, FreeSession
 from saltern.contracts.host import News, Sink, Work
 from saltern.contracts.management import ManagementCommand
 from saltern.contracts.request import Delta, Request
+from saltern.engine.adapters import Slots
 from saltern.engine.editions import Editions
 from saltern.engine.queue_bound import QueueBound
+from saltern.engine.sequence import Group
 from saltern.engine.stepped import Events, Open, Stepped
 from saltern.engine.steward import Steward
 
@@ -68,6 +71,7 @@ class EngineThread:
             between_steps=self._between_steps,
             review=self._review,
             end_running=lambda: self._end(list(self._started)),
+            free_adapters=self._free_adapters,
         )
         engine.rest(_IDLE_BEAT_S)
         self._thread = threading.Thread(target=self._run, name="saltern-engine", daemon=True)
@@ -97,6 +101,8 @@ class EngineThread:
                 raise EngineLost(self._stopped)
             if (sink, stream) in self._groups:
                 raise InvalidRequest(f"Stream {stream} is open already.")
+            if isinstance(group, Group) and (adapter := group.request.adapter) is not None:
+                group.adapter_slot = self._steward.require_adapters().slot(adapter)
             if not request.admitted and request.resume is None:
                 self._bound.check(group, self._engine.places, self._engine.latest_queue_time_s)
             self._groups[sink, stream] = group
@@ -130,6 +136,7 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._stopped is None:
+                self._steward.tidy()
                 if self._engine.idle or not self._inbox.empty():
                     self._take_call()
                 else:
@@ -183,7 +190,7 @@ class EngineThread:
 
     def _obey(self, command: Command[Any], answer: Future[Any]) -> None:
         try:
-            if isinstance(command, ManagementCommand):
+            if isinstance(command, ManagementCommand | AdapterCommand):
                 self._steward.obey(command, answer)
             elif isinstance(command, CacheCommand):
                 self._engine.obey(command, answer)
@@ -191,6 +198,13 @@ class EngineThread:
                 raise InvalidRequest(f"This engine has no command {type(command).__name__}.")
         except InvalidRequest as error:
             answer.set_exception(error)
+
+    def _free_adapters(self) -> None:
+        with self._lock:
+            used = (each.request.adapter for each in self._addresses if isinstance(each, Group))
+            self._steward.require_adapters().free_unused(
+                {each.digest for each in used if each}, cast(Slots, self._engine.runner)
+            )
 
     def _admit(self, group: Open) -> None:
         fate = self._steward.fate(group.request)

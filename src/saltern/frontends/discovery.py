@@ -37,7 +37,7 @@ def server_facts(model: ServedModel) -> Facts:
             "total_kv_blocks": model.monitor.statistics().load.total_kv_blocks,
             "max_running_requests": info.max_num_seqs,
             "max_batched_tokens": info.max_num_batched_tokens,
-            "max_loras": 0,
+            "max_loras": info.max_adapters,
         },
     }
 
@@ -65,7 +65,7 @@ def model_facts(model: ServedModel, model_id: str) -> Facts:
             "supports_cache_salt": True,
             "supports_prefix_cache_bypass": True,
         },
-        "supports_lora": False,
+        "supports_lora": model.info.max_adapters > 0,
         "supports_multimodal": model.info.media is not None,
         "extra": {"modalities": model.modalities},
         "tool_call_parser": template.tool_call_parser if template else "",

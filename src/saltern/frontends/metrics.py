@@ -15,6 +15,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from saltern.contracts.adapters import Listing
 from saltern.contracts.monitor import (
     EngineMonitor,
     Histogram,
@@ -59,10 +60,20 @@ class EngineCollector(Collector):
         tenants = totals.tenants
         if self._tenant is None:
             yield from self._totals(totals, self._monitor.processes())
+            if adapters := self._monitor.standing.adapters:
+                yield self._by_adapter(adapters)
             if tenants:
                 yield from self._by_tenant(dict(tenants))
         elif self._tenant in tenants:
             yield from self._by_tenant({self._tenant: tenants[self._tenant]})
+
+    def _by_adapter(self, adapters: Listing) -> Metric:
+        labels, about = [_LABEL, "lora_name", "digest"], "The memory of each loaded LoRA adapter."
+        sizes = GaugeMetricFamily(_PREFIX + "lora_adapter_bytes", about, labels=labels)
+        for each in adapters:
+            name, digest = each.adapter.name, each.adapter.digest
+            sizes.add_metric([self._model_name, name, digest], each.size_bytes)
+        return sizes
 
     def _by_tenant(self, tenants: Mapping[str, TenantStatistics]) -> Iterator[Metric]:
         prefix, labels = _PREFIX + "tenant_", [_LABEL, "tenant"]

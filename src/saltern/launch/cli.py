@@ -17,6 +17,7 @@ from saltern.contracts.options import (
     DynamoOptions,
     EngineOptions,
     ModelOptions,
+    Modules,
     OneOf,
     Option,
     Origins,
@@ -172,6 +173,8 @@ def _syntax(option: Option) -> dict[str, Any]:
             return {"nargs": "+", "action": "extend", "metavar": "HOST:PORT"}
         case Domains():
             return {"nargs": "+", "action": "extend", "metavar": "HOST"}
+        case Modules():
+            return {"nargs": "+", "action": "extend", "metavar": "NAME=PATH"}
         case Size():
             return {"metavar": "SIZE"}
         case Text():

@@ -50,6 +50,11 @@ def dynamo(
     engine_options: EngineOptions,
 ) -> int:
     log_to_stderr(server_options.log_format, server_options.log_level)
+    if engine_options.lora_modules or engine_options.lora_memory:
+        raise InvalidOption(
+            "A Dynamo worker serves no LoRA adapters, so it takes neither --lora-modules nor "
+            "--lora-memory. Use `saltern serve`, behind `saltern route` for a fleet."
+        )
     raise_open_file_limit()
     if host := os.environ.get("DYN_TCP_RPC_HOST"):  # blocks are served where requests are
         server_options = replace(server_options, host=host)

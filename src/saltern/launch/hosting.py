@@ -95,6 +95,7 @@ def in_this_process(plan: Plan) -> Hosted:
         )
     except BaseException:
         publishing.cancel()
+        leases.close()
         raise
     info = publishing.noted_in(info)
     queued = plan.engine_options.max_queued_requests

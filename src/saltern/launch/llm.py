@@ -1,8 +1,8 @@
 """`LLM`: a model for a Python program, in its own process or in a worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
@@ -13,6 +13,7 @@ import numpy.typing as npt
 from saltern.contracts.encoding import EncodeRequest
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.batch import Batch
 from saltern.frontends.encoding import Inputs, Rows, Texts
 from saltern.frontends.outputs import RequestOutput
@@ -45,6 +46,7 @@ class LLM(Controls):
         prompts: Prompt | Sequence[Prompt],
         params: Params = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
         priority: int = 0,
@@ -57,13 +59,14 @@ class LLM(Controls):
             self._completion_job(prompt, each, cache_salt, tenant, priority, stream=False)
             for prompt, each in zip(batch, spread(params, len(batch)), strict=True)
         ]
-        return self._complete(jobs)
+        return self._complete(jobs, adapter)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         params: Params = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
         priority: int = 0,
@@ -108,13 +111,14 @@ class LLM(Controls):
                 priority=priority,
             )
             jobs.append(job)
-        return self._complete(jobs)
+        return self._complete(jobs, adapter)
 
     async def generate_async(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
         priority: int = 0,
@@ -128,9 +132,10 @@ class LLM(Controls):
         job = await asyncio.to_thread(
             self._completion_job, prompt, each, cache_salt, tenant, priority, stream=True
         )
-        async with aclosing(snapshots(self.served.stream(job))) as outputs:
-            async for output in outputs:
-                yield output
+        with self._adapted([job], adapter) as (job,):
+            async with aclosing(snapshots(self.served.stream(job))) as outputs:
+                async for output in outputs:
+                    yield output
 
     def transcribe(
         self,
@@ -224,9 +229,17 @@ class LLM(Controls):
         request = replace(request, tenant=as_tenant(tenant), priority=priority, admitted=True)
         return run_blocking(self.served.require_encoder().run(request))
 
-    def _complete(self, jobs: Sequence[Job]) -> list[RequestOutput]:
+    def _complete(self, jobs: Sequence[Job], adapter: str | None) -> list[RequestOutput]:
         """A call that blocks waits its turn, however long the queue is."""
-        return run_blocking(Batch(self.served, jobs, admitted=True).complete())
+        with self._adapted(jobs, adapter) as adapted:
+            return run_blocking(Batch(self.served, adapted, admitted=True).complete())
+
+    @contextmanager
+    def _adapted(self, jobs: Sequence[Job], name: str | None) -> Iterator[Sequence[Job]]:
+        with Adapters(self.served).held(name, "adapter") as adapter:
+            if adapter is not None:
+                jobs = [replace(job, request=replace(job.request, adapter=adapter)) for job in jobs]
+            yield jobs
 
     def _completion_job(
         self,

@@ -1,5 +1,6 @@
 """The part of `LLM` that does what operators' routes do."""
 
+import os
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ from saltern.contracts.options import (
     Seconds,
 )
 from saltern.frontends import discovery
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.kv_json import event_json
 from saltern.launch.blocking import run_blocking
@@ -18,6 +20,24 @@ from saltern.launch.llm_life import Life
 
 
 class Controls(Life):
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The loaded LoRA adapters by name, each with the folder that it came from."""
+        return {each.adapter.name: each.path for each in Adapters(self.served).listing}
+
+    def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, inplace: bool = False
+    ) -> None:
+        """Load a PEFT adapter's folder, for `adapter=name`. `inplace` may replace one."""
+        self._check_generator()
+        path = os.fspath(path) if isinstance(path, os.PathLike) else path
+        run_blocking(Adapters(self.served).load(name, path, inplace=inplace))
+
+    def unload_adapter(self, name: str) -> None:
+        """Open calls finish with it."""
+        self._check_generator()
+        run_blocking(Adapters(self.served).unload(name))
+
     @property
     def resource_governor(self) -> ResourceGovernor:
         self.served.info.require("generator", "transcriber")

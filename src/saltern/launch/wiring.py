@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from saltern.backends.choice import decoder_backend, usable_bytes
 from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend, Capacity, Footprint, Runner
+from saltern.contracts.adapters import MAX_ADAPTERS
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions
+from saltern.contracts.options import EngineOptions, format_size
 from saltern.contracts.progress import Progress
+from saltern.engine.adapters import Adapters
 from saltern.engine.core import Engine
 from saltern.engine.disk.folder import Folder
 from saltern.engine.disk.labels import load_key
@@ -46,6 +49,24 @@ def plan_disk(footprint: Footprint, options: EngineOptions) -> int:
         return 0
     check_path(Path(options.kv_disk))
     return disk_blocks(_layout("", footprint, options), options.kv_disk_size or DEFAULT_DISK_BYTES)
+
+
+def plan_adapters(
+    footprint: Footprint, plan: MemoryPlan, options: EngineOptions, *, restarting: bool = False
+) -> int:
+    """The bytes that LoRA adapters may take, or 0 if there can be none. Raises InvalidOption."""
+    asked = "--lora-modules" if options.lora_modules else options.lora_memory and "--lora-memory"
+    if footprint.backend != "native" or (footprint.media and footprint.media.leads):
+        if asked:
+            raise InvalidOption(f"{asked} needs a text generation model on the native backend.")
+        return 0
+    left_bytes = plan.usable_bytes - plan.weight_bytes - plan.scratch_bytes - plan.kv_cache_bytes
+    if (options.lora_memory or 0) > left_bytes and not restarting:
+        raise InvalidOption(
+            f"--lora-memory is {format_size(options.lora_memory or 0)}, but the model and its KV "
+            f"cache leave {format_size(left_bytes)}. Lower it, or --kv-cache-size."
+        )
+    return options.lora_memory or max(1, left_bytes // 2)
 
 
 def open_disk(
@@ -102,13 +123,19 @@ def load_engine(
     restarting = board is not None and board.processes().engine_restarts > 0
     if not restarting:
         plan_disk(backend.footprint, options)  # before the weights are packed, which is slow
+    peers_file = None if board is None else home() / "peers.json"
+    board, adapters = board or Board(), None
+    if adapter_bytes := plan_adapters(backend.footprint, plan, options, restarting=restarting):
+        adapters = Adapters(board, home, model_name=manifest.name, limit_bytes=adapter_bytes)
+        adapters.start(options.lora_modules or (), weights)
     with ExitStack() as undo:
-        peers_file = None if board is None else home() / "peers.json"
         membership = open_fleet(backend.footprint, options, peers_file)
         if membership is not None and membership.listener is not None:
             undo.callback(membership.listener.close)
         runner = backend.load(plan.capacity, progress, pack_folder)
         undo.callback(runner.close)
+        if adapters is not None:
+            adapters.fill(runner)
         store = open_disk(
             runner, backend.footprint, options, restarting=restarting, updated=edition > 0
         )
@@ -125,8 +152,11 @@ def load_engine(
         board=board,
         hang_timeout_s=hang_timeout_s,
     )
-    editions = Editions(checkpoint, edition, home, partial(_load_update, options, plan.capacity))
+    loader = partial(_load_update, options, plan.capacity)
+    editions = Editions(checkpoint, edition, home, loader, adapters)
     info = _engine_info(runner.fingerprint, model, backend.footprint, plan)
+    if adapters is not None:
+        info = replace(info, max_adapters=MAX_ADAPTERS, adapter_bytes=adapter_bytes)
     return engine, noted_in(info, options, membership), editions
 
 

@@ -8,11 +8,14 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
+from saltern.contracts.adapters import AdapterCommand
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import (
+    AdapterClash,
+    AdaptersOff,
     EngineError,
     InvalidRequest,
     Overloaded,
@@ -21,6 +24,7 @@ from saltern.contracts.errors import (
     SessionNotFound,
     SessionRefused,
     TransferFailed,
+    UnknownAdapter,
 )
 from saltern.contracts.host import Work
 from saltern.contracts.management import ManagementCommand
@@ -30,7 +34,11 @@ from saltern.transport.frames import ProtocolError, pack_frame
 _T = TypeVar("_T")
 _UNENCODABLE = (OverflowError, TypeError, UnicodeEncodeError)
 _REFUSALS: dict[str, type[InvalidRequest]] = {
-    each.__name__: each for each in (RoleMismatch, SessionRefused, SessionNotFound)
+    each.__name__: each
+    for each in (
+        *(RoleMismatch, SessionRefused, SessionNotFound),
+        *(AdapterClash, AdaptersOff, UnknownAdapter),
+    )
 }
 
 
@@ -126,7 +134,7 @@ class _Lists(Struct, frozen=True):
 
 _FROM_CLIENT: Decoder[FromClient] = Decoder(FromClient)
 _FROM_ENGINE: Decoder[FromEngine] = Decoder(FromEngine)
-_COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand | ManagementCommand)
+_COMMAND: Decoder[Command[Any]] = Decoder(CacheCommand | ManagementCommand | AdapterCommand)
 _REQUEST, _LISTS, _ENCODING = Decoder(Request), Decoder(_Lists), Decoder(EncodeRequest)
 
 

@@ -31,7 +31,9 @@ class ResumingEngine(SocketEngine):
     async def _pinned(self, request: Work) -> AsyncGenerator[Any, None]:
         """Keep a request to one set of weights, since the next engine may have others."""
         self._check_running()  # a forked copy of this process must not touch its holds
-        with self.holds.weights() as fingerprint:  # empty if no engine has loaded yet
+        adapter = request.adapter if isinstance(request, Request) else None
+        # The fingerprint is empty if no engine has loaded yet.
+        with self.holds.weights() as fingerprint, self.holds.adapter(adapter):
             pinned = replace(request, fingerprint=fingerprint or None)
             async with aclosing(self._resumed(pinned)) as deltas:
                 async for delta in deltas:

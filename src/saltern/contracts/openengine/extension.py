@@ -21,6 +21,7 @@ from msgspec import Struct
 from msgspec.msgpack import Decoder, encode
 
 from saltern.contracts import errors
+from saltern.contracts.adapters import Listed, Listing, check_source
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import EngineError, InvalidRequest, SalternError
 from saltern.contracts.kv_events import EventPage
@@ -34,6 +35,7 @@ _T = TypeVar("_T")
 KEY = "saltern"  # in each `extra`
 EVENTS_HEADER = "saltern-extension"  # on SubscribeKvEvents, whose request has no `extra`
 CACHED_BLOCKS = "cached_kv_blocks"  # in LoadInfo.attributes
+ADAPTERS = "adapters"  # there too, as the stamp of their listing, which a ServerInfo has whole
 
 _FIELD = 1000
 _TAG = b"\xc2\x3e"  # that field, with a length
@@ -55,7 +57,7 @@ class _Reply(Struct, array_like=True):
 
 
 def _shape() -> str:
-    _, types = msgspec.json.schema_components([Request, _Reply, EngineInfo])
+    _, types = msgspec.json.schema_components([Request, _Reply, EngineInfo, Listed])
     shapes = [
         (name, list(each.get("properties", ())), len(each.get("prefixItems", ())))
         for name, each in sorted(types.items())
@@ -161,6 +163,27 @@ def read_info(server_info: Any) -> EngineInfo | None:
         return msgspec.json.decode(parts["info"].string_value, type=EngineInfo)
     except ValueError as error:
         raise EngineError(str(error)) from None
+
+
+def write_adapters(server_info: Any, listing: Listing) -> None:
+    """After `write_info`."""
+    server_info.extra[KEY][ADAPTERS] = msgspec.json.encode(listing).decode()
+
+
+def read_adapters(server_info: Any) -> Listing:
+    """Those of a server that does not speak the extension are not known."""
+    if KEY not in server_info.extra:
+        return ()
+    text = server_info.extra.fields[KEY].struct_value.fields[ADAPTERS].string_value
+    try:
+        listing: Listing = msgspec.json.decode(text or "[]", type=Listing)
+        for each in listing:
+            check_source(each.adapter.name, each.path)
+            if not re.fullmatch(r"[0-9a-f]{64}", each.adapter.digest):
+                raise ValueError("a digest is not one of SHA-256")
+    except ValueError as error:
+        raise EngineError(f"The engine's list of adapters is malformed: {error}.") from None
+    return listing
 
 
 def check_version(version: str) -> None:

@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass, replace
 
+from saltern.contracts.adapters import stamp
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.openengine import extension, schema
 from saltern.frontends import discovery
 from saltern.frontends.grpc.call import Call
-from saltern.frontends.grpc.errors import check_model, lora_is_off
+from saltern.frontends.grpc.errors import check_model
 from saltern.frontends.served import ServedModel
 
 
@@ -29,6 +30,7 @@ class Control:
         )
         fingerprint = self.model.monitor.standing.fingerprint
         extension.write_info(message, replace(self.model.info, fingerprint=fingerprint))
+        extension.write_adapters(message, self.model.monitor.standing.adapters)
         message.extra["system_fingerprint"] = fingerprint
         await call.reply(message)
 
@@ -56,6 +58,8 @@ class Control:
             **counts,
         )
         message.attributes[extension.CACHED_BLOCKS] = load.cached_kv_blocks
+        if adapters := self.model.monitor.standing.adapters:
+            message.attributes[extension.ADAPTERS] = stamp(adapters)
         await call.reply(message)
 
     async def event_sources(self, call: Call) -> None:
@@ -63,6 +67,3 @@ class Control:
         sources = discovery.event_sources(self.model.info, self.endpoint)
         wanted = not ranks or 0 in ranks
         await call.reply(schema.GetKvEventSourcesResponse(sources=sources if wanted else []))
-
-    async def lora(self, call: Call) -> None:
-        raise lora_is_off()

@@ -3,6 +3,8 @@
 from grpc import StatusCode
 
 from saltern.contracts.errors import (
+    AdapterClash,
+    AdaptersOff,
     InvalidRequest,
     Overloaded,
     RoleMismatch,
@@ -11,6 +13,7 @@ from saltern.contracts.errors import (
     SessionNotFound,
     SessionRefused,
     TransferFailed,
+    UnknownAdapter,
 )
 from saltern.contracts.openengine import schema
 
@@ -39,6 +42,9 @@ class Unsupported(InvalidRequest):
 # The first that fits counts.
 _STATUSES = (
     (UnknownModel, StatusCode.NOT_FOUND),
+    (UnknownAdapter, StatusCode.NOT_FOUND),
+    (AdapterClash, StatusCode.ALREADY_EXISTS),
+    (AdaptersOff, StatusCode.FAILED_PRECONDITION),
     (Unsupported, StatusCode.UNIMPLEMENTED),
     (SessionInUse, StatusCode.ALREADY_EXISTS),
     (SessionNotFound, StatusCode.NOT_FOUND),
@@ -77,7 +83,3 @@ def check_model(name: str, served: str) -> None:
     if name and name != served:
         message = f"the model {name[:100]!r} does not exist; this server has {served!r}"
         raise UnknownModel(message, param="model")
-
-
-def lora_is_off() -> Refusal:
-    return Refusal(StatusCode.FAILED_PRECONDITION, "LoRA is off on this server")

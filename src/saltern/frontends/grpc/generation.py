@@ -19,7 +19,9 @@ from saltern.contracts.errors import (
 from saltern.contracts.handoff import AbandonSession, FreeSession, KvSession
 from saltern.contracts.openengine import extension, schema
 from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.grpc.aborts import Aborts
+from saltern.frontends.grpc.adapters import chosen_adapter
 from saltern.frontends.grpc.answer import Answer
 from saltern.frontends.grpc.call import Call, CallerLeft, parse
 from saltern.frontends.grpc.errors import check_model
@@ -45,6 +47,7 @@ class _State:
     call: Call
     request_id: str = ""
     extended: bool = False
+    adapter_name: str | None = None  # an extended request has its adapter already
     session: KvSession | None = None  # ours to abandon, until the engine has the request
     answer: Answer | None = None  # once it is accepted
 
@@ -117,13 +120,14 @@ class Generation:
             raise InvalidRequest(text, param="request_id")
         state.request_id = call.fields["request_id"] = message.request_id or uuid.uuid4().hex
         priority = read_priority(call.headers)
-        check_model(message.model, model.name)
         if not state.extended:
+            state.adapter_name = chosen_adapter(message, model)
             if model.speech is not None:
                 reserve(model.speech.window_bytes)
             model = model.within(call.tenant_name, message.kv.cache_salt, reserve)
             read = partial(read_order, message, model, state.request_id, priority)
             return read if message.media else read()
+        check_model(message.model, model.name)
         if priority:
             text = f"the header {PRIORITY} cannot be combined with extra.{extension.KEY}"
             raise InvalidRequest(text, param=PRIORITY)
@@ -135,11 +139,15 @@ class Generation:
 
     @contextmanager
     def _opened(self, request: Request, state: _State) -> Iterator[Request]:
-        """The request as the engine gets it, with its id and its weights held."""
+        """The request as the engine gets it, with its id, its weights and its adapter held."""
         created_s = time.monotonic()  # first, so that whoever finds the id can abort it
         tenant, monitor = request.tenant or state.call.caller.tenant, self._model.monitor
         name = None if tenant is None else tenant.name
         with ExitStack() as held:
+            held.enter_context(monitor.holds.adapter(request.adapter))
+            named = held.enter_context(Adapters(self._model).held(state.adapter_name, "lora_name"))
+            if (adapter := named or request.adapter) is not None:
+                state.call.fields["adapter"] = adapter.name
             handle = held.enter_context(self._aborts.opened(state.request_id, name))
             session, state.session = state.session, None
             if session is not None:
@@ -147,6 +155,7 @@ class Generation:
             fingerprint = held.enter_context(monitor.holds.weights())
             yield replace(
                 request,
+                adapter=adapter,
                 tenant=tenant,
                 session_id=handle,
                 kv_session=session or request.kv_session,

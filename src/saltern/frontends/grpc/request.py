@@ -14,7 +14,7 @@ from saltern.contracts.openengine.sessions import read_session
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.grpc.audio import Recording, read_audio
-from saltern.frontends.grpc.errors import Unsupported, lora_is_off
+from saltern.frontends.grpc.errors import Unsupported
 from saltern.frontends.grpc.media import read_media
 from saltern.frontends.http.errors import respelled
 from saltern.frontends.prompt import Prompt
@@ -105,8 +105,6 @@ def _number(headers: dict[str, str], name: str, low: int, high: int) -> int:
 
 
 def _check_supported(message: schema.Message) -> None:
-    if message.lora_name:
-        raise lora_is_off()
     if message.guided.backend not in ("", "llguidance"):
         raise Unsupported("guided.backend", ", unless it is llguidance")
 

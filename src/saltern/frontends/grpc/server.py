@@ -13,8 +13,10 @@ from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.contracts.openengine import schema
 from saltern.contracts.options import Endpoint
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.grpc import events, reflection
 from saltern.frontends.grpc.aborts import Aborts, Recent
+from saltern.frontends.grpc.adapters import Loras
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.control import Control
 from saltern.frontends.grpc.generation import Generation
@@ -89,6 +91,7 @@ class GrpcServer:
             instance_id=instance_id or uuid.uuid4().hex,
             endpoint=self._endpoint,
         )
+        loras = Loras(Adapters(model))
         subscribe = partial(events.subscribe, model=model, stopping=self._stopping)
         for_callers: dict[str, Method] = {
             _PATHS["Generate"]: partial(self._work, Generation(context, aborts).generate),
@@ -96,14 +99,14 @@ class GrpcServer:
             _PATHS["GetServerInfo"]: control.server_info,
             _PATHS["GetModelInfo"]: control.model_info,
             _PATHS["GetLoad"]: control.load,
-            _PATHS["ListLoras"]: control.lora,
+            _PATHS["ListLoras"]: loras.list,
             **dict.fromkeys(reflection.PATHS, reflection.reflect),
         }
         for_operators: dict[str, Method] = {
             _PATHS["GetKvEventSources"]: control.event_sources,
             _PATHS["SubscribeKvEvents"]: subscribe,
-            _PATHS["LoadLora"]: control.lora,
-            _PATHS["UnloadLora"]: control.lora,
+            _PATHS["LoadLora"]: loras.load,
+            _PATHS["UnloadLora"]: loras.unload,
         }
         self._methods = self._methods | {
             path: partial(_guarded, guard, context, method)

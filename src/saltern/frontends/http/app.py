@@ -11,6 +11,7 @@ from saltern.frontends.http.pacing import Paced
 from saltern.frontends.http.replies import json_response
 from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.router import group_router
+from saltern.frontends.http.routes.adapters import adapters_router
 from saltern.frontends.http.routes.anthropic import anthropic_router
 from saltern.frontends.http.routes.audio import audio_router
 from saltern.frontends.http.routes.cache import cache_router
@@ -82,10 +83,10 @@ def _caller_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
 
 
 def _operator_groups(context: ServerContext, intake: Intake) -> list[APIRouter]:
+    common = management_router(context, intake), adapters_router(context, intake)
     if context.nodes is not None:  # a router has no cache of its own
-        return [management_router(context, intake), nodes_router(context, context.nodes, intake)]
-    groups = (management_router, cache_router, distserve_router)
-    return [group(context, intake) for group in groups]
+        return [*common, nodes_router(context, context.nodes, intake)]
+    return [*common, cache_router(context, intake), distserve_router(context, intake)]
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

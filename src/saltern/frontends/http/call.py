@@ -4,6 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from saltern.contracts.adapters import Adapter
+from saltern.contracts.errors import InvalidRequest
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.http.body import Body, described
 from saltern.frontends.http.errors import HttpError, quote
 from saltern.frontends.served import ServedModel
@@ -11,10 +14,26 @@ from saltern.frontends.served import ServedModel
 _Handle = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
+def choose_model(name: str | None, model: ServedModel) -> Adapter | None:
+    """The adapter that a request names, or None for the model itself. Any other name is a 404."""
+    if name is None or name == model.name:
+        return None
+    if (adapter := Adapters(model).named(name)) is None:
+        raise no_such_model(name, model)
+    return adapter
+
+
+def no_such_model(name: str, model: ServedModel) -> HttpError:
+    more = ", and the adapters in /v1/models" if Adapters(model).listing else ""
+    message = f"the model {quote(name)} does not exist; this server has {model.name!r}{more}"
+    return HttpError(404, message, param="model")
+
+
 def check_model(name: str | None, model: ServedModel) -> None:
-    if name is not None and name != model.name:
-        message = f"the model {quote(name)} does not exist; this server has {model.name!r}"
-        raise HttpError(404, message, param="model")
+    """For a route that cannot act on one adapter alone."""
+    if choose_model(name, model) is not None:
+        message = f"{quote(name)} is an adapter, and this route takes only {model.name!r}"
+        raise InvalidRequest(message, param="model")
 
 
 class CallFields(Body):

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Scope
 
-from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
+from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError, UnknownAdapter
 from saltern.frontends.http.replies import json_response
 
 MAX_MESSAGE_CHARACTERS = 1000
@@ -52,7 +52,7 @@ def error_body(error: SalternError) -> dict[str, Any]:
     if isinstance(error, HttpError):
         status, param = error.status, error.param
     elif isinstance(error, InvalidRequest):
-        status, param = 400, error.param
+        status, param = 404 if isinstance(error, UnknownAdapter) else 400, error.param
     else:
         status, param = 429 if isinstance(error, Overloaded) else 503, None
     fields = {

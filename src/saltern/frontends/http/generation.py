@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from fastapi import Request, Response
 
 from saltern.frontends.batch import Batch
-from saltern.frontends.http.call import CallFields, check_model
+from saltern.frontends.http.call import CallFields
 from saltern.frontends.http.connection import (
     Events,
     EventStream,
@@ -94,10 +94,9 @@ async def answer(
     model.info.require("generator")
     body, size_bytes = await intake.read(request, kind)
     model = await migrated(request, model, body)
-    check_model(body.model, model)
-    ticket = Ticket(request, model, body.session)
+    ticket = Ticket(request, model, body.session, chosen=body.model)
     reply_id = id_prefix + (body.request_id or uuid.uuid4().hex)
-    stamp = Stamp(reply_id, int(time.time()), model.name, ticket.fingerprint)
+    stamp = Stamp(reply_id, int(time.time()), ticket.model_name, ticket.system_fingerprint)
     dialect = await prepared(
         request, intake, model, body, size_bytes, lambda model: prepare(body, model, stamp)
     )

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from saltern.contracts.adapters import Listing
 from saltern.contracts.client import EngineInfo, Health, Load
 from saltern.contracts.errors import (
     HANDOFF_ERRORS,
@@ -40,6 +41,7 @@ class Description:
     instance_id: str
     role: Role
     extended: bool  # it is saltern, so it takes every setting and can continue an answer
+    adapters: Listing = ()
     capabilities: schema.Message = field(default=None, repr=False, compare=False)
 
 
@@ -60,6 +62,7 @@ class RemoteEngine:
         self._links: dict[asyncio.AbstractEventLoop, Link] = {}
         self._description: Description | None = None  # forgotten when the server may have changed
         self._closed = False
+        self.adapters_stamp = ""  # of the server's listing, as of the last `load`
 
     async def describe(self) -> Description:
         """Ask the server what it is now. Raises EngineError."""
@@ -78,6 +81,7 @@ class RemoteEngine:
             instance_id=server.instance_id,
             role=_ROLES.get(server.engine_role, "aggregated"),
             extended=info is not None,
+            adapters=extension.read_adapters(server),
             capabilities=model.generation,
         )
         return self._description
@@ -138,6 +142,8 @@ class RemoteEngine:
         server = self._description or await self.describe()
         load = await self._ask("GetLoad", schema.GetLoadRequest())
         cached = load.attributes.fields[extension.CACHED_BLOCKS].number_value
+        if server.extended:
+            self.adapters_stamp = load.attributes.fields[extension.ADAPTERS].string_value
         return Load(
             running_requests=load.running_requests,
             queued_requests=load.queued_requests,

@@ -138,7 +138,9 @@ class RoutingEngine:
 
     async def call(self, command: Command[Answer]) -> Answer:
         if not isinstance(command, AbortRequests):
-            raise InvalidRequest("A router has no weights or cache. Send this to each engine.")
+            raise InvalidRequest(
+                "A router has no weights, adapters or cache. Send this to each engine."
+            )
         if command.session is None:
             self.standing.abort_all(command.until_s)
         else:
@@ -217,4 +219,6 @@ class RoutingEngine:
         if served is not None and served.info.fingerprint != standing.fingerprint:
             edition = standing.edition + bool(standing.fingerprint)
             standing.set_weights(edition, served.info.fingerprint)
+        if (adapters := self.nodes.adapters()) != standing.adapters:
+            standing.set_adapters(adapters)
         self._changed()

@@ -16,6 +16,7 @@ from saltern.contracts.errors import (
     InvalidRequest,
     Overloaded,
     SalternError,
+    UnknownAdapter,
 )
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.transport.journal import Journal
@@ -93,9 +94,13 @@ class Flight:
 
     def _candidates(self) -> list[Node]:
         nodes = self._fleet.pool.usable(self._fingerprint)
-        if self._has_output:
+        if self._has_output or self._request.adapter is not None:
             nodes = [each for each in nodes if each.extended]
-        return nodes
+        if (adapter := self._request.adapter) is None:
+            return nodes
+        if any(each.lists(adapter) for each in self._fleet.pool.members if each.role != "prefill"):
+            return [each for each in nodes if each.lists(adapter)]
+        return nodes  # it has been unloaded: one may still hold it, and the rest say so by name
 
     def _next_try(self) -> Request:
         if self._has_output:
@@ -168,6 +173,8 @@ class Flight:
 
     async def _prefill(self, request: Request) -> Held | None:
         nodes = self._fleet.pool.usable(self._fingerprint, prefill=True)
+        if request.adapter is not None:
+            nodes = [each for each in nodes if each.lists(request.adapter)]
         return await self._fleet.prefiller.prefill(nodes, request, self._prompt)
 
     def _weigh(self, node: Node, error: SalternError) -> None:
@@ -178,6 +185,8 @@ class Flight:
                 node.set_trouble(str(error))
             if self._taken:
                 self._note_loss(node, error)
+        elif isinstance(error, UnknownAdapter) and not self._taken:
+            return
         elif self._taken and isinstance(error, InvalidRequest | Overloaded):
             raise EngineError(str(error)) from None  # on the try that followed a hand-off
         elif self._taken or (isinstance(error, InvalidRequest) and not self._journal.accepted):

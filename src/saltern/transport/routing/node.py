@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Literal
 
+from saltern.contracts.adapters import Adapter, stamp
 from saltern.contracts.client import Load
 from saltern.contracts.errors import SalternError
 from saltern.contracts.handoff import Role
@@ -54,6 +55,11 @@ class Node:
     @property
     def state(self) -> NodeState:
         return "down" if self.trouble else "refused" if self.refusal else "up"
+
+    def lists(self, adapter: Adapter) -> bool:
+        """Whether it has these weights, under any name."""
+        listing = self.description.adapters if self.description else ()
+        return any(each.adapter.digest == adapter.digest for each in listing)
 
     def status(self) -> NodeStatus:
         known = self.description
@@ -149,8 +155,11 @@ class Node:
 
     async def _check(self) -> None:
         health = await self.engine.health()
-        if health.ok:
-            await self.read_load()
+        if health.ok and await self.read_load():
+            known = self.description.adapters if self.description else ()
+            if self.engine.adapters_stamp != stamp(known):
+                with suppress(SalternError):  # the next check will try again
+                    await self.describe()
         self.set_trouble("" if health.ok else health.detail or "It is not healthy.")
 
     def _note_tried(self) -> None:

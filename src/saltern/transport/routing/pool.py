@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from saltern.contracts.adapters import MAX_ADAPTERS, Listed, Listing
 from saltern.contracts.errors import InvalidOption, SalternError
 from saltern.contracts.handoff import Role
 from saltern.contracts.nodes import NodeStatus
@@ -129,6 +130,18 @@ class Pool:
             and (known.role == "prefill") == prefill
             and not (node.refusal and self._unfit(node.asked_role, known))
         ]
+
+    def adapters(self) -> Listing:
+        """Those of the engines that generate. Where they differ on a name, the first decides.
+
+        Engines that are down come last, so a request gets 503 for a while, and not 404.
+        """
+        found: dict[str, Listed] = {}
+        for node in sorted(self.members, key=lambda each: each.state != "up"):
+            if node.description is not None and node.role != "prefill" and not node.refusal:
+                for each in node.description.adapters:
+                    found.setdefault(each.adapter.name, each)
+        return tuple(found.values())[:MAX_ADAPTERS]
 
     def why_none(self) -> str:
         """For callers, who have no business with addresses."""

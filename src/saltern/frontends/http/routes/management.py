@@ -94,6 +94,14 @@ def _add_processes(router: APIRouter, context: ServerContext) -> None:
                 "fingerprint": standing.fingerprint,
                 "weight_updates": standing.edition,
                 "asleep": standing.asleep,
+                "adapters": [
+                    {
+                        **dataclasses.asdict(each.adapter),
+                        "path": each.path,
+                        "bytes": each.size_bytes,
+                    }
+                    for each in standing.adapters
+                ],
             }
         )
 

@@ -12,7 +12,7 @@ from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import Body, Items, Unsupported, described, documented
-from saltern.frontends.http.call import CallFields, check_model
+from saltern.frontends.http.call import CallFields, choose_model
 from saltern.frontends.http.connection import while_connected
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import respelled, unavailable
@@ -89,7 +89,7 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
         model.info.require("generator")
         body, size_bytes = await intake.read(request, PerplexityBody)
         job = await intake.lanes_of(request).run(size_bytes, lambda: _scoring_job(body, model))
-        batch = batch_of(Ticket(request, model, body.session), model, [job])
+        batch = batch_of(Ticket(request, model, body.session, chosen=body.model), model, [job])
         (result,) = await while_connected(request.receive, batch.complete())
         note(request.scope, prompt_tokens=len(result.prompt_token_ids))
         return json_response({"ppl": _cross_entropy(result)})
@@ -98,7 +98,7 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
 
 
 def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
-    check_model(body.model, model)
+    choose_model(body.model, model)
     if body.prompt is not None and body.messages is None:
         special = body.add_special_tokens is not False
         tokens = model.encode_prompt(
@@ -123,7 +123,7 @@ def _tokenize(body: TokenizeBody, model: ServedModel) -> Response:
 
 
 def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
-    check_model(body.model, model)
+    choose_model(body.model, model)
     if len(body.tokens) > MAX_TOKENIZED:
         message = f"tokens may hold at most {MAX_TOKENIZED} ids, got {len(body.tokens)}"
         raise InvalidRequest(message, param="tokens")
@@ -131,7 +131,7 @@ def _detokenize(body: DetokenizeBody, model: ServedModel) -> Response:
 
 
 def _encode(body: EncodeBody, model: ServedModel) -> Response:
-    check_model(body.model, model)
+    choose_model(body.model, model)
     texts = [body.input] if isinstance(body.input, str) else body.input
     if len(texts) > MAX_PROMPTS:
         message = f"input may list at most {MAX_PROMPTS} texts, got {len(texts)}"
@@ -164,7 +164,7 @@ def _encode_one(text: str, body: EncodeBody, model: ServedModel) -> list[int]:
 
 
 def _scoring_job(body: PerplexityBody, model: ServedModel) -> Job:
-    check_model(body.model, model)
+    choose_model(body.model, model)
     try:
         tokens = model.encode_prompt(body.input)
     except InvalidRequest as error:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.frontends.http.access import require_service
 from saltern.frontends.http.body import documented
-from saltern.frontends.http.call import check_model
+from saltern.frontends.http.call import choose_model
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.generation import answer
 from saltern.frontends.http.intake import Intake
@@ -20,7 +20,7 @@ from saltern.frontends.http.routes.models import anthropic_page
 
 def anthropic_router(context: ServerContext, intake: Intake) -> APIRouter:
     router = group_router("anthropic", require_service(context))
-    models = anthropic_page(context.model, int(time.time()))
+    created = int(time.time())
 
     @router.post("/v1/messages", openapi_extra=documented(MessagesBody))
     async def create_message(request: Request) -> Response:
@@ -33,13 +33,13 @@ def anthropic_router(context: ServerContext, intake: Intake) -> APIRouter:
         model = context.model
         model.info.require("generator")
         body, size_bytes = await intake.read(request, CountBody)
-        check_model(body.model, model)
+        choose_model(body.model, model)
         count = await prepared(request, intake, model, body, size_bytes, body.count)
         return json_response({"input_tokens": count})
 
     @router.get("/anthropic/v1/models")
     async def list_anthropic_models() -> Response:
-        """The served model, as a page of one."""
-        return json_response(models)
+        """The served model and its adapters, as one page."""
+        return json_response(anthropic_page(context.model, created))
 
     return router
