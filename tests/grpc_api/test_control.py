@@ -77,12 +77,6 @@ def test_the_server_describes_itself_as_http_and_python_do(client, node, tiny_mo
         client("GetModelInfo", model="x" * 65536)
 
 
-@pytest.mark.parametrize("name", ["LoadLora", "UnloadLora", "ListLoras"])
-def test_lora_is_off(client, name):
-    with refused(Code.FAILED_PRECONDITION, "LoRA"):
-        client(name)
-
-
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
 def test_reflection_gives_the_services_and_their_schema(client, version):
     ask = reflection_pb2.ServerReflectionRequest

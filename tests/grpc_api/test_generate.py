@@ -93,7 +93,7 @@ def test_no_capability_goes_untried(model):
         "supports_stop_in_output": True,
         "supports_cache_salt": True,
         "supports_prefix_cache_bypass": True,
-        "supports_lora": False,
+        "supports_lora": True,
         "supports_multimodal": False,
     }
 
@@ -269,7 +269,7 @@ REFUSALS = [
     ({"guided": {"choice": {}}}, BAD, "guided.choice"),
     ({"guided": {"regex": "a", "backend": "xgrammar"}}, Code.UNIMPLEMENTED, "guided.backend"),
     ({"media": [{"raw_bytes": b"x"}]}, Code.UNIMPLEMENTED, "media"),
-    ({"lora_name": "pirate"}, Code.FAILED_PRECONDITION, "LoRA"),
+    ({"lora_name": "pirate"}, Code.NOT_FOUND, "pirate"),
     ({"headers": [("openengine-priority", "1")] * 2}, BAD, "only once"),
     ({"headers": [("openengine-priority", "1.5")]}, BAD, "openengine-priority"),
     ({"headers": [("openengine-priority", str(2**31))]}, BAD, "openengine-priority"),

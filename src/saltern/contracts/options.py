@@ -234,19 +234,8 @@ class Modules:
         raise ValueError(f"must be NAME=PATH, got {item!a:.200}")
 
 
-Kind = (
-    Domains
-    | Count
-    | Seconds
-    | Size
-    | Text
-    | Secret
-    | OneOf
-    | Switch
-    | Origins
-    | Addresses
-    | Modules
-)
+_List = Addresses | Domains | Modules | Origins
+Kind = _List | Count | Seconds | Size | Text | Secret | OneOf | Switch
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,9 +76,7 @@ class AdapterFiles:
                 embedding=None if file.embedding is None else file.embedding.update(),
             )
         except (OSError, ValueError) as error:
-            raise EngineError(
-                f"The engine's copy of an adapter, {path}, is lost: {error}"
-            ) from None
+            raise EngineError(f"The adapter's copy in {path} is lost: {error}") from None
 
     def remove(self, digest: str) -> None:
         self._path(digest).unlink(missing_ok=True)

@@ -112,9 +112,8 @@ class Adapters:
             self._note(lora.digest, lora.size_bytes)
         old = find(listing, command.name)
         new = _entry(command, lora, [each for each in listing if each is not old])
-        self._list(
-            tuple(new if each is old else each for each in listing) + (() if old else (new,))
-        )
+        replaced = tuple(new if each is old else each for each in listing)
+        self._list(replaced if old else (*listing, new))
         logger.info("The adapter %a has been loaded. Its digest is %s.", command.name, lora.digest)
         return new, False
 

@@ -14,6 +14,7 @@ from saltern.contracts.adapters import (
     find,
     not_loaded,
 )
+from saltern.contracts.client import KIND_NAMES
 from saltern.contracts.errors import AdapterClash, AdaptersOff, InvalidRequest
 from saltern.frontends.served import ServedModel
 
@@ -35,13 +36,17 @@ class Adapters:
 
     def require(self, param: str | None = None) -> None:
         info = self._model.info
-        if info.max_adapters:
-            return
-        info.require("generator")
-        raise AdaptersOff(
-            f"LoRA adapters need saltern's native backend, and this engine's is {info.backend!a}",
-            param=param,
-        )
+        if not info.max_adapters:
+            raise AdaptersOff(
+                "LoRA adapters need a text generation model on saltern's native backend, but this "
+                f"is {KIND_NAMES[info.kind]} on the backend {info.backend!a}",
+                param=param,
+            )
+
+    def chosen(self, name: str | None, param: str) -> Adapter | None:
+        """The adapter that has this name now, for a caller that computes nothing with it."""
+        with self.held(name, param) as adapter:
+            return adapter
 
     @contextmanager
     def held(self, name: str | None, param: str = "model") -> Iterator[Adapter | None]:

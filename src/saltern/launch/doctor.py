@@ -2,6 +2,7 @@
 
 import subprocess
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from saltern import __version__
 from saltern.backends.choice import choose
@@ -9,12 +10,14 @@ from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model, tower_of
 from saltern.backends.runner import Footprint
+from saltern.contracts.board import Board
 from saltern.contracts.options import EngineOptions, ModelOptions, format_size
-from saltern.formats.checkpoint import open_checkpoint
+from saltern.engine.adapters import Adapters
+from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.launch.encoders import plan_encoder_backend
 from saltern.launch.preparing import context_note, find_supported, quantization_in_force
 from saltern.launch.progress import show_progress
-from saltern.launch.wiring import plan_backend, plan_disk
+from saltern.launch.wiring import plan_adapters, plan_backend, plan_disk
 from saltern.models.encoder import Encoder
 from saltern.models.registry import build_encoder, build_model, is_encoder
 from saltern.text.chat_files import load_chat_template
@@ -53,7 +56,7 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
         if isinstance(model, Encoder):
             _show_encoder_plan(source, model, options)
         else:
-            _show_plan(source, model, options)
+            _show_plan(source, model, options, checkpoint)
             if note := context_note(checkpoint, options):
                 _show("Note", note)
     else:
@@ -62,7 +65,7 @@ def doctor(name: str, model_options: ModelOptions, options: EngineOptions) -> in
     return 0
 
 
-def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
+def _show_plan(source: Path, model: Model, options: EngineOptions, checkpoint: Checkpoint) -> None:
     tokenizer = Tokenizer(source, vocab_size=model.vocab_size)
     template = load_chat_template(source, tokenizer, None)
     tower = tower_of(model)
@@ -86,6 +89,17 @@ def _show_plan(source: Path, model: Model, options: EngineOptions) -> None:
         _show("Window", f"{capacity.window} tokens; {capacity.window_blocks} window blocks")
     if blocks := plan_disk(backend.footprint, options):
         _show("Disk cache", f"{options.kv_disk}: up to {blocks * capacity.block_size} tokens")
+    if limit_bytes := plan_adapters(backend.footprint, plan, options):
+        _show_adapters(options, checkpoint, limit_bytes)
+
+
+def _show_adapters(options: EngineOptions, checkpoint: Checkpoint, limit_bytes: int) -> None:
+    board = Board()
+    with TemporaryDirectory() as home:
+        adapters = Adapters(board, lambda: Path(home), model_name="", limit_bytes=limit_bytes)
+        adapters.start(options.lora_modules or (), checkpoint)
+    for each in board.standing.adapters:
+        _show("Adapter", f"{each.adapter.name!a} fits, and takes {format_size(each.size_bytes)}")
 
 
 def _show_encoder_plan(source: Path, model: Encoder, options: EngineOptions) -> None:

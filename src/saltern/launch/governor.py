@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from saltern.contracts.tenancy import Namespace, Tenant
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.cache_control import CacheControl, Conversation
 from saltern.frontends.served import ServedModel
 from saltern.launch.blocking import run_blocking
@@ -22,6 +23,7 @@ class ResourceGovernor:
         messages: Conversation,
         messages_to_retain: Conversation = (),
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -46,7 +48,10 @@ class ResourceGovernor:
             chat_template_kwargs=chat_template_kwargs,
         )
         namespace = _namespace(tenant, cache_salt)
-        plan = self._control.plan_messages(namespace, messages, messages_to_retain, render)
+        chosen = Adapters(self._served).chosen(adapter, "adapter")
+        plan = self._control.plan_messages(
+            namespace, messages, messages_to_retain, render, adapter=chosen
+        )
         return run_blocking(self._control.truncate(plan))
 
     def truncate_tokens(
@@ -54,12 +59,14 @@ class ResourceGovernor:
         prefixes: Sequence[Sequence[int]],
         num_tokens_to_keep: Sequence[int],
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         tenant: Tenant | str | None = None,
     ) -> int:
         """Drop the blocks of each prefix that lie beyond its number of tokens to keep."""
         namespace = _namespace(tenant, cache_salt)
-        plan = self._control.plan_tokens(namespace, prefixes, num_tokens_to_keep)
+        chosen = Adapters(self._served).chosen(adapter, "adapter")
+        plan = self._control.plan_tokens(namespace, prefixes, num_tokens_to_keep, adapter=chosen)
         return run_blocking(self._control.truncate(plan))
 
     def evict(self, *, cache_salt: str | None = None, tenant: Tenant | str | None = None) -> int:

@@ -34,9 +34,9 @@ class Loras:
                 asked.lora_name, asked.source_path, asked.lora_id
             )
         except InvalidRequest as error:
-            raise (
-                respelled(error, _SPELLINGS) if type(error) is InvalidRequest else error
-            ) from None
+            if type(error) is not InvalidRequest:  # its class decides the status
+                raise
+            raise respelled(error, _SPELLINGS) from None
         await call.reply(schema.LoadLoraResponse(adapter=_message(listed), already_loaded=already))
 
     async def unload(self, call: Call) -> None:

@@ -13,7 +13,7 @@ from saltern.contracts.tenancy import Namespace
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.http.access import require_operator
 from saltern.frontends.http.body import Body, Items, documented
-from saltern.frontends.http.call import check_model
+from saltern.frontends.http.call import check_model, choose_model
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.errors import quote
 from saltern.frontends.http.intake import Intake
@@ -38,8 +38,7 @@ class NamespaceFields(Body):
     tenant: str | None = None
     cache_salt: Annotated[str | None, Field(repr=False)] = None
 
-    def namespace(self, model: ServedModel) -> Namespace:
-        check_model(self.model, model)
+    def namespace(self) -> Namespace:
         return Namespace(tenant=self.tenant, cache_salt=self.cache_salt)
 
 
@@ -55,8 +54,10 @@ class TruncateBody(NamespaceFields, TemplateFields):
         def render(messages: list[dict[str, Any]], max_tokens: int) -> Prompt:
             return model.chat_prompt(self.conversation(messages), max_tokens=max_tokens)
 
-        namespace = self.namespace(model)
-        return control.plan_messages(namespace, self.messages, self.messages_to_retain, render)
+        adapter = choose_model(self.model, model)
+        return control.plan_messages(
+            self.namespace(), self.messages, self.messages_to_retain, render, adapter=adapter
+        )
 
 
 class TruncateTokensBody(NamespaceFields):
@@ -64,7 +65,10 @@ class TruncateTokensBody(NamespaceFields):
     num_tokens_to_keep: Items[int]
 
     def plan(self, control: CacheControl, model: ServedModel) -> Truncate:
-        return control.plan_tokens(self.namespace(model), self.prefixes, self.num_tokens_to_keep)
+        adapter = choose_model(self.model, model)
+        return control.plan_tokens(
+            self.namespace(), self.prefixes, self.num_tokens_to_keep, adapter=adapter
+        )
 
 
 def cache_router(context: ServerContext, intake: Intake) -> APIRouter:
@@ -127,7 +131,8 @@ def _add_drops(
         # A misspelt name would count as left out, and so pick another namespace.
         _refuse_unknown(request.query_params, (), _IN_THE_BODY)
         _refuse_unknown(body.model_extra or (), ("blocks",), _IN_THE_BODY)  # as in a row of usage
-        blocks = await control.evict(body.namespace(model))
+        check_model(body.model, model)
+        blocks = await control.evict(body.namespace())
         return json_response(
             {"tenant": body.tenant, "cache_salt": body.cache_salt, "blocks": blocks}
         )
