@@ -232,8 +232,8 @@ def test_they_outlast_a_sleep_and_go_onto_updated_weights(http, tiny_model, fold
     new = trained(old, seed=1)
     ok(http.post("/update_weights", content=as_body(new)))
     folder = as_folder(new, tiny_model, tmp_path)
-    with LLM(folder, threads=1, lora_modules={"a": folders.a}) as fresh:
-        with serve(fresh.served) as other:
-            assert answer(http, model="a") == answer(other.http, model="a") != before
+    fresh = LLM(folder, threads=1, lora_modules={"a": folders.a})
+    with fresh, serve(fresh.served) as other:
+        assert answer(http, model="a") == answer(other.http, model="a") != before
     ok(http.post("/update_weights", content=as_body(old)))
     assert answer(http, model="a")[1] == before[1]
