@@ -156,6 +156,15 @@ def test_a_refusal_is_a_400_with_its_cause(frontend, fields, words):
     assert (response.status_code, words in response.json()["message"]) == (400, True)
 
 
+def test_an_image_is_refused_and_never_dropped(frontend):
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "What is it?"}, part]}]
+    response = frontend.http.post(
+        "/v1/chat/completions", json={"model": NAME, "messages": messages}
+    )
+    assert response.status_code == 400, response.text
+
+
 def test_a_prefix_goes_to_the_worker_that_holds_it_under_its_salt(frontend, workers):
     """Both workers hold the same tokens, so only the salt tells the router where to go."""
     tokens = prompt(1000)

@@ -237,6 +237,7 @@ def test_a_bad_part_is_a_400_that_names_it(server):
         (video(samples.data_url(MOVIE[:200])), ""),
         (image(URLS[0], detail="original"), "detail"),
         (image(URLS[0], detail=["low"]), "detail"),
+        (video(URLS[0]) | {"detail": "high"}, "never split"),
         (image(URLS[0]) | {"uuid": 7}, "uuid"),
         ({"type": "image_url", "uuid": "seen-before"}, "uuid never stands in"),
         ({"type": "image_url", "image_url": {"url": 5}}, "must have a URL"),

@@ -28,6 +28,8 @@ class MediaPart:
     def __post_init__(self) -> None:
         if self.detail not in DETAILS:
             raise self.refusal("must have a detail of auto, low or high")
+        if (self.modality, self.detail) == ("video", "high"):
+            raise self.refusal("cannot have a detail of high, since frames are never split")
         if self.uuid is not None and not (
             isinstance(self.uuid, str)
             and 1 <= len(self.uuid) <= MAX_UUID_CHARACTERS

@@ -66,8 +66,8 @@ def _add_block(turns: list[Turn], role: str, block: object, where: str) -> None:
         case "user", {"type": "tool_result", "tool_use_id": str(call_id), **result}:
             pieces = _lines(_pieces(result.get("content"), f"{where}.content")) or [""]
             if result.get("is_error") is True or result.get("status") == "failed":
-                text = pieces.pop(0) if isinstance(pieces[0], str) else ""
-                pieces.insert(0, f"Error: {text}")  # templates have no other way to say so
+                first = pieces.pop(0) if isinstance(pieces[0], str) else ""
+                pieces.insert(0, f"Error: {first}")  # templates have no other way to say so
             turns.append(Turn("tool", pieces, answers=call_id))
         case _:
             open_turn(turns, role).pieces.extend(_read_block(block, where))
