@@ -241,6 +241,24 @@ static const struct update *random_adapter(void) {
   return updates;
 }
 
+// A convolution, and attention over three spans of keys, the last of them ragged.
+static void run_tower(int rows) {
+  call_count = 0;
+  struct call *x = append(OP_INPUT, NULL, HEAD_DIM);
+  x->out = floats(TOKENS * 64, 3);
+  int32_t *taps = zeros(2 * rows * sizeof *taps);
+  for (int i = 0; i < 2 * rows; i++) taps[i] = (int)(next() % 50) - 1;
+  x = append(OP_GATHER, x, 2 * HEAD_DIM), x->vector = (float *)taps, x->variant = rows % 2;
+  x = append(OP_TILE_ATTENTION, product(OP_LINEAR, x, 3 * MIXED, FORMAT_FIXED16), MIXED);
+  for (int i = 0; i < call_count; i++) calls[i].rows = rows;
+  struct shape shape = {2, 0, INNER, 0, HEADS, HEADS, HEAD_DIM, 1, TOKENS, 1, 16, 0, 1, .tower = 1};
+  struct runtime *runtime = saltern_runtime(&shape, pool, calls, call_count, NULL,
+                                            zeros(saltern_workspace_bytes(&shape)));
+  if (saltern_run_stage(runtime, 0, call_count)) exit(1);
+  if (x->out[0] - x->out[0] != 0) exit(2);
+  add_to_checksum(x->out, rows * 128 * sizeof(float));
+}
+
 // Steps grow from one row to ROWS.
 static void run_calls(int length) {
   struct shape shape = {2, VOCAB, INNER, 1, HEADS, 1, HEAD_DIM, 1, ROWS, ROWS, 16, BLOCKS};
@@ -308,6 +326,8 @@ int main(void) {
   record_model(FORMAT_FIXED16), adapter = random_adapter(), run_calls(28);
   record_model(FORMAT_INT4), run_calls(28), adapter = NULL;
   printf("adapters: %016llx\n", (unsigned long long)checksum);
+  run_tower(TOKENS - 1), run_tower(18);
+  printf("towers: %016llx\n", (unsigned long long)checksum);
   make_weights = spikes;
   record_product(FORMAT_FIXED16), run_calls(TOKENS);
   printf("spikes: %016llx\n", (unsigned long long)checksum);

@@ -8,7 +8,7 @@ import numpy as np
 
 from saltern.backends.cpu.backend import CpuBackend, CpuEncoderBackend
 from saltern.backends.encoding import EncoderCapacity, Input
-from saltern.backends.runner import Capacity, Score, Slice
+from saltern.backends.runner import Capacity, Embedded, Score, Slice
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.registry import build_encoder, build_model
@@ -75,3 +75,11 @@ def encode_tile(runner, tile):
     *early, rows = (encoder.advance() for _ in range(encoder.stages))
     assert all(each is None for each in early)
     return rows
+
+
+def within(embedded, start, stop):
+    return [
+        Embedded(max(position, start), rows[max(start - position, 0) : stop - position])
+        for position, rows in embedded
+        if position < stop and start < position + len(rows)
+    ]

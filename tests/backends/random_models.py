@@ -25,6 +25,10 @@ _GAINS = {"embed_tokens": 3, "lm_head": 3, "q_proj": 1.5, "k_proj": 1.5, "query"
 def write_decoder(folder, *, dtype="BF16", edit=None, **settings):
     """A Qwen3 model, or with `model_type="llama"` one without norms on its heads."""
     config = DECODER | settings
+    return _write(folder, config, _decoder_shapes(config), dtype, edit)
+
+
+def _decoder_shapes(config):
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     projections = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
@@ -41,7 +45,7 @@ def write_decoder(folder, *, dtype="BF16", edit=None, **settings):
     shapes["model.norm.weight"] = (hidden,)
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return _write(folder, config, shapes, dtype, edit)
+    return shapes
 
 
 def write_encoder(folder, **config):
@@ -86,6 +90,30 @@ def write_whisper(folder, **config):
     return _write(folder, config, shapes, "BF16", None)
 
 
+def write_vlm(folder, **vision):
+    """An Idefics3 model, in which a token is 3 x 3 patches."""
+    hidden, inner, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    text = DECODER | {"model_type": "llama", "hidden_size": 72}
+    shapes = {
+        name.replace("model.", "model.text_model."): shape
+        for name, shape in _decoder_shapes(text).items()
+    }
+    layer = {f"self_attn.{name}_proj": (hidden, hidden) for name in ("q", "k", "v", "out")}
+    layer |= {"mlp.fc1": (inner, hidden), "mlp.fc2": (hidden, inner)}
+    layer |= {"layer_norm1": (hidden,), "layer_norm2": (hidden,)}
+    modules = {"embeddings.patch_embedding": (hidden, 3, patch, patch), "post_layernorm": (hidden,)}
+    modules |= {f"encoder.layers.0.{name}": shape for name, shape in layer.items()}
+    for name, shape in modules.items():
+        shapes[f"model.vision_model.{name}.weight"] = shape
+        shapes[f"model.vision_model.{name}.bias"] = shape[:1]
+    positions = (vision["image_size"] // patch) ** 2
+    shapes["model.vision_model.embeddings.position_embedding.weight"] = (positions, hidden)
+    shapes["model.connector.modality_projection.proj.weight"] = (72, 9 * hidden)
+    config = {"model_type": "idefics3", "scale_factor": 3, "text_config": text}
+    config["vision_config"] = vision | {"num_hidden_layers": 1}
+    return _write(folder, config, shapes, "BF16", None)
+
+
 def _write(folder, config, shapes, dtype, edit):
     generator = np.random.default_rng(0)
     tensors = {
@@ -108,7 +136,7 @@ def _write(folder, config, shapes, dtype, edit):
 
 
 def _values(name, noise):
-    if name.lower().endswith("norm.weight"):
+    if name.lower().endswith(("norm.weight", "norm1.weight", "norm2.weight")):
         return (1 + 0.2 * noise).astype("<f4")
     if name.endswith(".bias"):
         return (0.5 * noise).astype("<f4")

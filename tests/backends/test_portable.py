@@ -30,7 +30,7 @@ def checksums(library, folder, compiler=None, launcher=()):
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     lines = checksums(kernels_path("scalar"), tmp_path_factory.mktemp("scalar"))
-    assert len({line.split()[-1] for line in lines}) == 22
+    assert len({line.split()[-1] for line in lines}) == 23
     return lines
 
 

@@ -24,6 +24,7 @@ TESTS = (  # none of them imports torch, which would take longer than they do
     "tests/backends/test_kernels.py",
     "tests/backends/test_operations.py",
     "tests/backends/test_sampler.py",
+    "tests/backends/test_tower.py",
     "tests/backends/test_window_blocks.py",
     "tests/backends/test_portable.py::test_each_tier_gives_the_same_bits_in_every_format",
     "tests/backends/test_portable.py::test_portable_arithmetic_has_one_fingerprint",

@@ -21,7 +21,7 @@ from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.models.lora import read_lora
 from saltern.models.registry import build_model
-from tests.backends.driving import encode_tile
+from tests.backends.driving import encode_tile, within
 
 MAX_MEAN_KL = 0.001
 LLAMA3 = {
@@ -72,14 +72,6 @@ def saltern_logprobs(
             runner.forward([piece])
             logits += map(runner.logits, range(stop - start))
     return torch.from_numpy(np.array(logits)).double().log_softmax(-1).numpy()
-
-
-def within(embedded: Sequence[Embedded], start: int, stop: int) -> list[Embedded]:
-    return [
-        Embedded(max(position, start), rows[max(start - position, 0) : stop - position])
-        for position, rows in embedded
-        if position < stop and start < position + len(rows)
-    ]
 
 
 def reference_logprobs(folder: Path, tokens: Sequence[int]) -> np.ndarray:

@@ -8,8 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import numpy as np
 import openai
 import pytest
+from safetensors.numpy import save
 
 from saltern import LLM, SamplingParams
 from saltern.contracts.errors import InvalidOption, InvalidRequest
@@ -403,3 +405,22 @@ def test_a_stream_with_an_image_survives_an_engine_kill(server):
         if running:
             break
     assert running and len(expected) == 600
+
+
+def test_the_tower_sleeps_wakes_and_takes_new_weights(server, folder):
+    before = chat(server, TWO)
+    for path in ("/sleep", "/wakeup"):
+        server.http.post(path).raise_for_status()
+    awake = chat(server, TWO)
+    assert (scores(awake), cached(awake)) == (scores(before), 0)
+
+    only_the_tower = save({"model.vision_model.post_layernorm.weight": np.full(48, 3, np.float32)})
+    binary = {"Content-Type": "application/octet-stream"}
+    server.http.post("/update_weights", content=only_the_tower, headers=binary).raise_for_status()
+    changed = chat(server, TWO)
+    assert scores(changed) != scores(before)
+    assert changed.system_fingerprint != before.system_fingerprint
+
+    server.http.post("/update_weights", json={"model_path": str(folder)}).raise_for_status()
+    again = chat(server, TWO)
+    assert (scores(again), again.system_fingerprint) == (scores(before), before.system_fingerprint)

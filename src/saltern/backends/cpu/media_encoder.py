@@ -20,7 +20,7 @@ from saltern.backends.encoding import EncoderCapacity
 from saltern.backends.ops import Tower
 from saltern.contracts.errors import EngineError
 
-_STAGE_COST = 2 * 10**9  # multiplications: some 30 ms on two cores
+_STAGE_COST = 2 * 10**9  # multiplications: about 15 ms on two cores
 
 
 class TowerPlan:

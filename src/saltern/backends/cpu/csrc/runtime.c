@@ -73,6 +73,7 @@ static struct runtime *lay_out(const struct shape *shape, struct carver *carver)
     }
     CARVE(runtime.partials, slots * shape->heads * partial_floats(shape));
   }
+  if (shape->tower) CARVE(runtime.tile_spans, tile_attention_bytes(shape));
   CARVE(runtime.samplers, shape->threads);
   for (int thread = 0; thread < shape->threads; thread++) {
     struct sampler_scratch scratch;
@@ -203,7 +204,7 @@ static void run_call(const struct runtime *runtime, const struct call *call) {
     case OP_FULL_ATTENTION: run_full_attention(&job); break;
     case OP_INPUT: break;
     case OP_GATHER: for_each_row(&job, gather_rows); break;
-    case OP_TILE_ATTENTION: run_full_attention(&job); break;
+    case OP_TILE_ATTENTION: run_tile_attention(&job); break;
     case OP_EXPERT_GLU: run_expert_glu(&job); break;
     case OP_EXPERT_LINEAR: run_expert_linear(&job); break;
     case OP_MIX: for_each_row(&job, mix_rows); break;

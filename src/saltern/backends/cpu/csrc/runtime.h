@@ -141,6 +141,7 @@ struct runtime {
   float *query_steps;
   float *partials;  // [slot][head][partial_floats]
   struct lineage *lineages;
+  char *tile_spans;  // a tower's keys and values; see tile_attention.c
 
   struct cohort *cohorts[2];  // of all rows, and of the wanted ones
   int cohort_counts[2];       // 0 if none of those has an adapter
@@ -203,3 +204,5 @@ void run_expert_linear(const struct job *job);
 task_fn mix_rows;
 void run_attention(const struct job *job);
 void run_full_attention(const struct job *job);
+void run_tile_attention(const struct job *job);
+size_t tile_attention_bytes(const struct shape *shape);
