@@ -82,15 +82,16 @@ class Feed:
         if (job := self._job) is None:
             return
         takers = [sequence for sequence, keys in wanted.items() if job.key in keys]
-        rows = None
-        while rows is None and self._credit_s >= 0:
+        while True:
             announce(takers, self._stage_s)
-            rows = self._run_stage(job)
-        if rows is not None:
-            self._job = None
-            for sequence in takers:
-                for index in wanted[sequence][job.key]:
-                    self._give(sequence, index, rows)
+            if (rows := self._run_stage(job)) is not None:
+                break
+            if self._credit_s < self._stage_s / 2:
+                return
+        self._job = None
+        for sequence in takers:
+            for index in wanted[sequence][job.key]:
+                self._give(sequence, index, rows)
 
     def drop(self, namespace: Namespace | None = None) -> None:
         """Forget all rows that no prompt holds, or those of one namespace."""
