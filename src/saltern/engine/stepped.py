@@ -1,13 +1,14 @@
-"""What `EngineThread` needs of an engine, which is a generator's or an encoder's."""
+"""What `EngineThread` and its steward need of an engine, which is a generator's or an encoder's."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from saltern.contracts.board import Board
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.host import Item, Work
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.steward import Managed
+from saltern.engine.editions import Loaded
 
 
 class Open(Protocol):
@@ -24,6 +25,31 @@ class Open(Protocol):
 
 
 Events = Sequence[tuple[Open, Item]]
+
+
+class Managed(Protocol):
+    """An engine. Only its own thread calls it, but any may use the properties and `flush_disk`."""
+
+    @property
+    def board(self) -> Board: ...
+
+    @property
+    def idle(self) -> bool: ...
+
+    @property
+    def runner(self) -> Loaded: ...
+
+    def rest(self, seconds: float = 0.0) -> None: ...
+
+    def flush_disk(self, timeout_s: float) -> bool: ...
+
+    def vacate(self) -> None:
+        """Keep nothing in the runner's memory. It is idle."""
+
+    def clear_cache(self) -> None: ...
+
+    def adopt(self, runner: Any) -> None:
+        """Use another runner of the same kind, and nothing that the last computed. It is idle."""
 
 
 class Stepped(Managed, Protocol):

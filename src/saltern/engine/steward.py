@@ -16,7 +16,6 @@ from contextlib import suppress
 from typing import Any, Literal, Protocol, cast
 
 from saltern.contracts.adapters import AdapterCommand, LoadAdapter
-from saltern.contracts.board import Board
 from saltern.contracts.errors import (
     SHUT_DOWN,
     AdaptersOff,
@@ -37,6 +36,7 @@ from saltern.contracts.management import (
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.adapters import Adapters, Slots
 from saltern.engine.editions import Editions, Loaded
+from saltern.engine.stepped import Managed
 
 logger = logging.getLogger(__name__)
 
@@ -45,31 +45,6 @@ Fate = Literal["run", "wait", "abort"]
 _FLUSH_S = 10.0
 _SWAP_S = 60.0  # for the watchdog; it is the disk tier that can be slow to close and open
 _LOOK_S = 0.005
-
-
-class Managed(Protocol):
-    """An engine. Only its own thread calls it, but any may use the properties and `flush_disk`."""
-
-    @property
-    def board(self) -> Board: ...
-
-    @property
-    def idle(self) -> bool: ...
-
-    @property
-    def runner(self) -> Loaded: ...
-
-    def rest(self, seconds: float = 0.0) -> None: ...
-
-    def flush_disk(self, timeout_s: float) -> bool: ...
-
-    def vacate(self) -> None:
-        """Keep nothing in the runner's memory. It is idle."""
-
-    def clear_cache(self) -> None: ...
-
-    def adopt(self, runner: Any) -> None:
-        """Use another runner of the same kind, and nothing that the last computed. It is idle."""
 
 
 class Admissible(Protocol):

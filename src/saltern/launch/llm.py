@@ -5,27 +5,22 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
-from saltern.contracts.encoding import EncodeRequest
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.batch import Batch
-from saltern.frontends.encoding import Inputs, Rows, Texts
 from saltern.frontends.outputs import RequestOutput
-from saltern.frontends.served import Job, check_priority
+from saltern.frontends.served import Job
 from saltern.frontends.transcription import Transcription
 from saltern.launch.blocking import run_blocking
 from saltern.launch.llm_arguments import as_batch, as_tenant, holds, new_id, spread
 from saltern.launch.llm_controls import Controls
+from saltern.launch.llm_encoding import Encoding
 from saltern.launch.llm_speech import Audio, transcribe_all
 from saltern.launch.snapshots import snapshots
 from saltern.text.conversation import Conversation
-from saltern.text.inputs import Cut
 from saltern.text.speech.transcript import Transcript
 from saltern.text.speech.whisper import Task
 
@@ -34,7 +29,7 @@ Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM(Controls):
+class LLM(Encoding, Controls):
     """Loads a hub id, a folder or a GGUF file, and runs it. Any thread may call it.
 
     The keywords are the options of `saltern serve`, but for those that need a port.
@@ -172,62 +167,6 @@ class LLM(Controls):
             for each in spread(params, len(batch))
         ]
         return run_blocking(transcribe_all(self.served, batch, works))
-
-    def encode(
-        self,
-        texts: Inputs,
-        *,
-        dimensions: int | None = None,
-        add_special_tokens: bool = True,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Literal["left", "right"] = "right",
-        use_activation: bool | None = None,
-        tenant: Tenant | str | None = None,
-        priority: int = 0,
-    ) -> npt.NDArray[np.float32]:
-        """A row for each text or list of token ids: its embedding, or a score for each label."""
-        self._check_open()
-        request = self.served.require_encoder().prepare(
-            texts,
-            Cut(tokens=truncate_prompt_tokens, side=truncation_side),
-            request_id=new_id(),
-            param="texts",
-            add_special_tokens=add_special_tokens,
-            dimensions=dimensions,
-            activation=use_activation,
-        )
-        rows = self._encode(request, tenant, priority)
-        return np.frombuffer(rows.data, np.float32).reshape(-1, rows.width)
-
-    def score(
-        self,
-        queries: Texts,
-        documents: Texts,
-        *,
-        truncate_prompt_tokens: int | None = None,
-        truncation_side: Literal["left", "right"] = "right",
-        use_activation: bool | None = None,
-        tenant: Tenant | str | None = None,
-        priority: int = 0,
-    ) -> npt.NDArray[np.float32]:
-        """Score each document against one query, or its own. Several labels give each a row."""
-        self._check_open()
-        scoring = self.served.require_encoder().prepare_scores(
-            queries,
-            documents,
-            Cut(tokens=truncate_prompt_tokens, side=truncation_side),
-            request_id=new_id(),
-            params=("queries", "documents"),
-            activation=use_activation,
-        )
-        rows = self._encode(scoring.request, tenant, priority)
-        scores = np.array(scoring.scores(rows), np.float32)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
-
-    def _encode(self, request: EncodeRequest, tenant: Tenant | str | None, priority: int) -> Rows:
-        check_priority(priority)
-        request = replace(request, tenant=as_tenant(tenant), priority=priority, admitted=True)
-        return run_blocking(self.served.require_encoder().run(request))
 
     def _complete(self, jobs: Sequence[Job], adapter: str | None) -> list[RequestOutput]:
         """A call that blocks waits its turn, however long the queue is."""
