@@ -60,6 +60,8 @@ MANIFEST = {
     ("POST", "/terminate", "management"),
     ("POST", "/tokenize", "tokens"),
     ("POST", "/update_weights", "management"),
+    ("POST", "/v1/load_lora_adapter", "management"),
+    ("POST", "/v1/unload_lora_adapter", "management"),
     ("POST", "/v1/chat/completions", "chat"),
     ("POST", "/v1/completions", "completions"),
     ("POST", "/v1/embeddings", "pooling"),

@@ -7,8 +7,10 @@ import httpx
 import openai
 import pytest
 
+from tests.adapters.calls import load
 from tests.engine.targets import TOLERANCE
 from tests.http.managing import ok
+from tests.http.serving import refusal
 from tests.launch.commands import serving, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on completions
@@ -31,6 +33,7 @@ def test_an_answer_is_the_same_across_a_kill_and_after_a_sleep(tiny_model):
     ):
         facts = http.get("/server_info").json()
         assert (facts["backend"], facts["device"]) == ("torch", "cpu")
+        assert "native backend" in refusal(load(http, "a", tiny_model))
         model = client.models.list().data[0].id
 
         def ask():

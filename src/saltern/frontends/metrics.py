@@ -60,8 +60,7 @@ class EngineCollector(Collector):
         tenants = totals.tenants
         if self._tenant is None:
             yield from self._totals(totals, self._monitor.processes())
-            if adapters := self._monitor.standing.adapters:
-                yield self._by_adapter(adapters)
+            yield self._by_adapter(self._monitor.standing.adapters)
             if tenants:
                 yield from self._by_tenant(dict(tenants))
         elif self._tenant in tenants:
