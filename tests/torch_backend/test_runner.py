@@ -1,7 +1,9 @@
 """The torch backend on the CPU, driven without an engine. Other folders run the features on it."""
 
+import gc
 import random
 import shutil
+import weakref
 from array import array
 from contextlib import closing
 
@@ -259,3 +261,29 @@ def test_an_encoder_matches_the_native_one_alone_and_in_a_batch(tmp_path, pooled
         for bad in (Input(array("i")), Input(array("i", [VOCAB])), Input(array("i", [7] * 299))):
             with pytest.raises(EngineError, match="out of range"):
                 runner.encode([bad])
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_sleep_frees_the_memory_without_the_garbage_collector(tmp_path, run_ahead):
+    """A server calls `gc.freeze` once it has loaded, so a cycle would stay for good."""
+    held = weakref.WeakSet()
+
+    class Watching(PlainKernels):
+        def linear(self, x, matrix, *rest):
+            held.add(matrix.weight.untyped_storage())
+            return super().linear(x, matrix, *rest)
+
+        def store(self, qkv, angles, layer, step):
+            held.add(layer.keys.untyped_storage())
+            return super().store(qkv, angles, layer, step)
+
+    options = {"kernels": Watching(), "launching": Launching(run_ahead=run_ahead)}
+    gc.disable()
+    try:
+        with loaded(write_decoder(tmp_path), **options) as runner:
+            runner.forward([Slice(TOKENS, array("i", [0]), 0, 5, 1)])
+            assert len(held) > 3
+            runner.release(thorough=False)
+            assert not held
+    finally:
+        gc.enable()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -30,18 +31,7 @@ class Program:
         pool: Pool | None,
         device: torch.device,
     ) -> None:
-        def bind(argument: object) -> object:
-            if isinstance(argument, Recipe):
-                return argument.make(
-                    **{key: bind(each) for key, each in argument.arguments.items()}
-                )
-            if isinstance(argument, Frequencies):
-                return torch.tensor(argument.values, dtype=torch.float32, device=device)
-            if isinstance(argument, Cache):
-                assert pool is not None
-                return pool.layer(argument)
-            return weights[argument] if isinstance(argument, Weight) else argument
-
+        bind = partial(_bind, weights, pool, device)
         self._kernels, self._device = kernels, device
         self._calls = [
             _Bound(call.function, tuple(map(bind, call.arguments)), call.out, spent)
@@ -80,6 +70,19 @@ def peak_bytes(calls: Sequence[Call], rows: int, wanted: int) -> int:
         peak = max(peak, live)
         live -= sum(map(size_bytes, spent))
     return peak
+
+
+def _bind(weights: Loaded, pool: Pool | None, device: torch.device, argument: object) -> object:
+    """Not a closure: one that calls itself is a cycle, and would hold memory through a sleep."""
+    if isinstance(argument, Recipe):
+        parts = argument.arguments.items()
+        return argument.make(**{key: _bind(weights, pool, device, each) for key, each in parts})
+    if isinstance(argument, Frequencies):
+        return torch.tensor(argument.values, dtype=torch.float32, device=device)
+    if isinstance(argument, Cache):
+        assert pool is not None
+        return pool.layer(argument)
+    return weights[argument] if isinstance(argument, Weight) else argument
 
 
 def _spent(calls: Sequence[Call]) -> list[tuple[Value, ...]]:
