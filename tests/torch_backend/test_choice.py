@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ import torch
 from saltern import LLM
 from saltern.backends import choice
 from saltern.backends.choice import Choice, choose
+from saltern.backends.torch import device
 from saltern.backends.torch.packed import is_exact
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
@@ -21,10 +23,15 @@ INSTALL = 'pip install ".[torch]"'
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Pretends to have, or to lack, each thing that the CUDA path needs."""
 
-    def pretend(*, gpus=1, extra=True, build="13.0", starts=True, capability=(9, 0)):
+    def pretend(*, gpus=1, extra=True, build="13.0", starts=True, capability=(9, 0), lacks=None):
+        for name in {"gcc", "Python.h"} - {lacks}:
+            (tmp_path / name).touch(0o755)
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr(device, "sysconfig", SimpleNamespace(get_path=lambda *_: tmp_path))
         monkeypatch.setattr(choice, "count_gpus", lambda: gpus)
         monkeypatch.setattr(torch.version, "cuda", build)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: starts)
@@ -68,6 +75,8 @@ def test_auto_takes_a_gpu_when_there_is_one(machine, gpus, options, expected):
         ({"build": None}, "built without CUDA. Run pip"),
         ({"starts": False}, "Update the NVIDIA driver"),
         ({"capability": (7, 5)}, "capability 7.5, and the kernels need 8.0"),
+        ({"lacks": "gcc"}, "Install gcc or clang"),
+        ({"lacks": "Python.h"}, "python3-dev"),
     ],
 )
 def test_cuda_that_cannot_be_had_is_refused_with_the_remedy(machine, lack, remedy):

@@ -1,5 +1,10 @@
 """Whether this build of torch can use the GPU that the driver reports."""
 
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
 import torch
 
 _LEAST_CAPABILITY = (8, 0)  # the first with bfloat16 products
@@ -19,4 +24,14 @@ def cuda_obstacle() -> str | None:
             "{} has compute capability {}.{}, and the kernels need {}.{}. Choose another GPU with "
             "CUDA_VISIBLE_DEVICES"
         ).format(torch.cuda.get_device_name(), *capability, *_LEAST_CAPABILITY)
+    return _build_obstacle()
+
+
+def _build_obstacle() -> str | None:
+    """Triton builds a Python extension before its first launch. This looks where it does."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler at run time. Install gcc or clang, or name one with CC"
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not header.exists():
+        return f"Triton needs {header}. Install Python's headers (python3-dev on Debian and Ubuntu)"
     return None
