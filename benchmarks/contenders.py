@@ -1,6 +1,5 @@
 """The servers and settings that are timed. A new precision or peer is a new row of CONTENDERS."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from functools import partial
 from benchmarks import llama_cpp, openvino_peer, vllm_peer
 from benchmarks.gguf_export import gguf_file
 from benchmarks.piped import piped
-from benchmarks.process import running
+from benchmarks.process import running, serve_on_cpu
 from saltern.launch.timing import Target, time_workload
 from saltern.launch.workloads import Workload
 
@@ -40,9 +39,9 @@ class Contender:
 def saltern_command(setup: Setup, *, bits: int, speculative: str = "none") -> list[str]:
     return [
         *(("env", "SALTERN_CPU_TIER=avx2") if setup.avx2 else ()),
-        *(sys.executable, "-m", "saltern", "serve", setup.model, "--threads", str(setup.threads)),
+        *serve_on_cpu(setup.model),
+        *("--threads", str(setup.threads)),
         *("--quantization", QUANTIZATIONS[bits], "--speculative", speculative),
-        *("--device", "cpu"),
     ]
 
 

@@ -28,7 +28,7 @@ from urllib.parse import urlsplit
 import uvloop
 
 from benchmarks.arguments import count
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 
 HEALTH_LIMIT_S = 0.1
@@ -272,7 +272,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     failures = []
     for queue in arguments.queue:
-        command = [sys.executable, "-m", "saltern", "serve", arguments.model]
+        command = serve_on_cpu(arguments.model)
         command += ["--frontends", str(arguments.frontends), "--max-queued-requests", str(queue)]
         with running([*command, "--max-model-len", "512", "--kv-cache-size", "96MiB"]) as server:
             warm_up(server)

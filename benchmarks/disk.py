@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.arguments import count
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.timing import BenchError
@@ -68,7 +68,7 @@ def _round(model: str, prompt: list[int], folder: Path) -> Iterator[tuple[str, f
 @contextmanager
 def _server(model: str, folder: Path | None) -> Iterator[Server]:
     flags = () if folder is None else ("--kv-disk", str(folder))
-    with running([sys.executable, "-m", "saltern", "serve", model, *flags]) as server:
+    with running([*serve_on_cpu(model), *flags]) as server:
         yield server
 
 

@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.arguments import count
 from benchmarks.commands import CACHE, environment, run
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from saltern import LLM
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
@@ -66,10 +66,10 @@ def main() -> None:
 
 def _measure(arguments: argparse.Namespace) -> dict[Setting, list[float]]:
     texts, model, threads = sentences(arguments.sentences), arguments.model, arguments.threads
-    command = [sys.executable, "-m", "saltern", "serve", model, "--threads", str(threads)]
+    command = [*serve_on_cpu(model), "--threads", str(threads)]
     with (
         _peers(arguments, texts) as peer,
-        LLM(model, threads=threads) as llm,
+        LLM(model, device="cpu", threads=threads) as llm,
         running(command) as server,
     ):
         tokens = server.ask("/v1/embeddings", {"input": texts})["usage"]["prompt_tokens"]

@@ -228,7 +228,7 @@ def main() -> None:
         parser.error("--rounds must be at least 2")
     sys.setswitchinterval(0.001)  # as in a frontend
     for bits in given.bits:
-        options = {"threads": given.threads, "quantization": QUANTIZATIONS[bits]}
+        options = {"device": "cpu", "threads": given.threads, "quantization": QUANTIZATIONS[bits]}
         with (
             LLM(given.model, kv_events_endpoint=_ANY_PORT, speculative="none", **options) as llm,
             frontend(llm) as url,

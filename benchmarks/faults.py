@@ -19,7 +19,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.arguments import count
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.timing import BenchError
@@ -272,7 +272,7 @@ def measure(server: Server, *, streams: int, kills: int, clients: int, seed: int
 def serve_command(model: str, *, clients: int, frontends: int) -> list[str]:
     """With fewer slots than clients, every kill finds requests both running and queued."""
     options = ("--max-num-seqs", max(1, clients // 2), "--frontends", frontends)
-    return [sys.executable, "-m", "saltern", "serve", model, *map(str, options)]
+    return [*serve_on_cpu(model), *map(str, options)]
 
 
 def main() -> int:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.process import running
+from benchmarks.process import running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.timing import Target, time_workload
@@ -17,16 +17,12 @@ _MIB = 2**20
 _STARTS = 3
 
 
-def _serve(model: str) -> list[str]:
-    return [sys.executable, "-m", "saltern", "serve", model]
-
-
 def measure_start(model: str) -> str:
     question = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     times_s = []
     for _ in range(1 + _STARTS):  # the first may download and pack
         started = time.perf_counter()
-        with running(_serve(model)) as server:
+        with running(serve_on_cpu(model)) as server:
             server.ask("/v1/chat/completions", question)
             times_s.append(time.perf_counter() - started)
     listed = ", ".join(f"{seconds:.2f}" for seconds in times_s[1:])
@@ -34,9 +30,9 @@ def measure_start(model: str) -> str:
 
 
 def measure_memory(model: str) -> str:
-    with running(_serve(model)):
+    with running(serve_on_cpu(model)):
         pass  # packing happens once, and is not what is measured
-    with running(_serve(model)) as server:
+    with running(serve_on_cpu(model)) as server:
         time_workload(Target(url=server.url), WORKLOADS["batch"])
         info, load = server.ask("/server_info"), server.ask("/load")
         peak, processes = server.peak_mib(), len(server.pids())

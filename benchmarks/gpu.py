@@ -7,6 +7,7 @@ import argparse
 import shutil
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,10 +44,11 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def run_tests() -> Iterator[Finding]:
-    command = [sys.executable, "-m", "pytest", "-q", "-rs", *_TESTS]
+def run_tests(device: str) -> Iterator[Finding]:
+    words = [*(["--gpu"] if device == "cuda" else []), *_TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", "-rs", *words]
     status = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode
-    yield Finding(f"pytest {' '.join(_TESTS)}", f"exit status {status}", status == 0)
+    yield Finding(f"pytest {' '.join(words)}", f"exit status {status}", status == 0)
 
 
 def main(words: list[str]) -> int:
@@ -57,7 +59,7 @@ def main(words: list[str]) -> int:
     subject = Subject(find_model(arguments.model), arguments.device, arguments.threads)
     vllm = None if arguments.vllm == "none" else arguments.vllm
     parts = {
-        "tests": run_tests(),
+        "tests": run_tests(subject.device),
         "answers": check_answers(subject),
         "exactness": check_exactness(subject),
         "speed": measure_speed(subject, vllm, arguments.rounds),
@@ -77,7 +79,8 @@ def _guarded(part: str, findings: Iterator[Finding]) -> Iterator[Finding]:
     """Time on a GPU is scarce, so one part's failure does not stop the others."""
     try:
         yield from findings
-    except (SalternError, RuntimeError) as error:
+    except Exception as error:  # Triton's errors share no narrower base with torch's
+        traceback.print_exc()
         yield Finding(f"{part} stopped with {type(error).__name__}", str(error), False)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.commands import run
-from benchmarks.process import running
+from benchmarks.process import running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 
 TASKS = ("facts_choice", "facts_written")
@@ -23,7 +23,7 @@ def main() -> None:
     arguments = parser.parse_args()
     program, model = arguments.lm_eval, arguments.model
     try:
-        with running([sys.executable, "-m", "saltern", "serve", model]) as server:
+        with running(serve_on_cpu(model)) as server:
             settings = f"model={model},base_url={server.url}/v1/completions"
             ours = _evaluate(program, "local-completions", settings)
         theirs = _evaluate(program, "hf", f"pretrained={model},dtype=float32")

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model
@@ -32,7 +32,7 @@ def _timed(server: Server, path: str, body: object) -> str:
 
 
 def measure(model: str) -> None:
-    with running([sys.executable, "-m", "saltern", "serve", model]) as server:
+    with running(serve_on_cpu(model)) as server:
         for level in (1, 2):
             _work(server)
             awake = _resident(server)

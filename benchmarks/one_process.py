@@ -17,7 +17,11 @@ def main() -> None:
     given = parser.parse_args()
     (bits,) = given.bits
     with LLM(
-        given.model, threads=given.threads, quantization=QUANTIZATIONS[bits], speculative="none"
+        given.model,
+        device="cpu",
+        threads=given.threads,
+        quantization=QUANTIZATIONS[bits],
+        speculative="none",
     ) as llm:
         app = create_app(ServerContext(model=llm.served))
         gc.freeze()

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -64,6 +65,11 @@ class Server:
     def reset_peak(self) -> None:
         for pid in self.pids():
             Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def serve_on_cpu(model: str) -> list[str]:
+    """The command of a server that leaves any GPU alone, as the recorded figures did."""
+    return [sys.executable, "-m", "saltern", "serve", model, "--device", "cpu"]
 
 
 @contextmanager

@@ -14,12 +14,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from benchmarks.arguments import count
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from benchmarks.streams import complete, random_request
 from saltern.contracts.errors import SalternError
 from saltern.launch.timing import BenchError
 
-_SALTERN = (sys.executable, "-m", "saltern")
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK = 16
 _SYSTEM_TOKENS, _ANSWER_TOKENS = 96, 12
@@ -193,7 +192,7 @@ def _engines(model: str) -> Iterator[dict[str, Server]]:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             flags = ("--grpc-port", str(port), "--threads", "1", "--block-size", str(_BLOCK))
-            server = stack.enter_context(running([*_SALTERN, "serve", model, *flags]))
+            server = stack.enter_context(running([*serve_on_cpu(model), *flags]))
             engines[f"127.0.0.1:{port}"] = server
         yield engines
 
@@ -201,7 +200,7 @@ def _engines(model: str) -> Iterator[dict[str, Server]]:
 @contextmanager
 def _router(engines: dict[str, Server], model: str, policy: str) -> Iterator[Server]:
     flags = ("--model", model, "--policy", policy, "--engine", *engines)
-    with running([*_SALTERN, "route", *flags]) as router:
+    with running([sys.executable, "-m", "saltern", "route", *flags]) as router:
         deadline_s = time.monotonic() + 30
         while not all(node["up"] for node in router.ask("/nodes/status").values()):
             if time.monotonic() > deadline_s:

@@ -20,7 +20,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.arguments import count
-from benchmarks.process import Server, running
+from benchmarks.process import Server, running, serve_on_cpu
 from benchmarks.streams import Reply, complete, random_request
 from saltern.contracts.errors import SalternError
 from saltern.launch.timing import BenchError
@@ -147,7 +147,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "tenants.toml")
         file.write_text("".join(f'[tenants.{n}]\nkey = "{keys[n]}"\n' for n in ("heavy", "light")))
-        command = [sys.executable, "-m", "saltern", "serve", arguments.model]
+        command = serve_on_cpu(arguments.model)
         with running([*command, "--tenants", str(file), "--admin-key", keys["admin"]]) as server:
             admin, heavy, light = (replace(server, key=key) for key in keys.values())
             complete(light, random_request(_SECRET_TOKENS, _LIGHT_NEW_TOKENS))  # warms up

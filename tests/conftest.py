@@ -1,5 +1,6 @@
 """Fixtures that every test folder shares."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,9 +14,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--all-backends", action="store_true", help="run every case of the tests marked parity"
     )
+    parser.addoption("--gpu", action="store_true", help="let the tests see this machine's GPU")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if not config.getoption("--gpu"):  # or every test that names no device would take it
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for marker in (
         "parity(*families): with --all-backends, also on torch, and on these families on both",
         "always(*families): without --all-backends, its first case on torch for each of these",

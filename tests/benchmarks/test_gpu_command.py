@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks import gpu, gpu_speed
+from benchmarks.gpu_checks import Finding
 from saltern.backends.torch.packed import is_exact
 from saltern.backends.torch.plain import PlainKernels
 from saltern.contracts.errors import InvalidOption
@@ -35,6 +36,20 @@ def test_it_fails_kernels_that_are_wrong(tiny_model, capsys, monkeypatch):
     status, report = run(tiny_model, capsys, "answers")
 
     assert status == 1 and "answers   FAIL mean KL" in report
+
+
+def test_a_part_that_raises_does_not_stop_the_next(tiny_model, capsys, monkeypatch):
+    def uncompilable(subject):
+        yield Finding("a kernel", "compiles")
+        raise Exception("the next does not")
+
+    monkeypatch.setattr(gpu, "check_answers", uncompilable)
+    monkeypatch.setattr(gpu, "check_exactness", lambda subject: [Finding("bits", "kept", True)])
+
+    status, report = run(tiny_model, capsys, "answers", "exactness")
+
+    assert status == 1 and "FAIL answers stopped with Exception: the next does not" in report
+    assert "exactness pass" in report
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

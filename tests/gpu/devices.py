@@ -10,7 +10,7 @@ from saltern.backends.runner import Capacity, Draw, Slice
 from saltern.contracts.request import Sampling
 
 needs_gpu = pytest.mark.skipif(
-    not torch.cuda.is_available(), reason="needs an NVIDIA GPU and a CUDA build of torch"
+    not torch.cuda.is_available(), reason="needs --gpu, an NVIDIA GPU and a CUDA build of torch"
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 VOCAB = 320

@@ -153,7 +153,7 @@ def test_unchosen_experts_and_padding_rows_do_no_harm(device):
     assert_same_bits(kernels.experts(x, logits, layer, add)[:1], expected[:1])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU: too slow when interpreted")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs --gpu: too slow when interpreted")
 @pytest.mark.parametrize(("outputs", "inputs"), [(6144, 4096), (4096, 14336), (151936, 896)])
 def test_real_sizes_give_a_row_the_same_bits_in_any_batch(device, outputs, inputs):
     kernels, weights = TritonKernels(BF16), matrix(device, BF16, outputs, inputs)
