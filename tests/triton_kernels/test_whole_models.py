@@ -22,13 +22,13 @@ LENGTH = WINDOW + 8
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"),
-    [("gemma3", BF16), ("gpt_oss_mxfp4", F32), ("qwen3_moe", F16), ("gpt2", BF16)],
+    ("family", "dtype", "layers"),
+    [("gemma3", BF16, 2), ("gpt_oss_mxfp4", F32, 2), ("qwen3_moe", F16, 1), ("gpt2", BF16, 2)],
 )
 def test_a_family_matches_transformers_and_decodes_with_the_same_bits(
-    device, tmp_path, family, dtype
+    device, tmp_path, family, dtype, layers
 ):
-    folder = make_family(family, tmp_path, vocab_size=101)
+    folder = make_family(family, tmp_path, vocab_size=101, num_hidden_layers=layers)
     tokens = array("i", random.Random(0).choices(range(101), k=LENGTH))
     model = build_model(open_checkpoint(folder), LENGTH)
     backend = TorchBackend(model, device=device.type, threads=1, kernels=TritonKernels(dtype))
