@@ -111,7 +111,7 @@ def begin_stalled(prefill, decode, request):
     return stall, group
 
 
-@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.always("gpt_oss_mxfp4")
 @pytest.mark.parity(*FAMILIES)
 @pytest.mark.parametrize("caching", [True, False])
 def test_only_the_last_token_is_computed_again_and_the_bits_are_the_same(
@@ -152,7 +152,7 @@ def test_neither_engine_reads_its_cache_for_a_bypass(make_prefill, decode, alone
         assert (prefill.runner.rows - rows, counts(decode).pulled_blocks - pulled) == (70, 5)
 
 
-@pytest.mark.always("llama", "gpt_oss_mxfp4")
+@pytest.mark.always("llama")
 @pytest.mark.parity(*FAMILIES)
 def test_scored_prompts_grammars_and_resumed_answers_keep_their_bits(prefill, decode, alone):
     plain = make_request(40, n=2, seed=3)
