@@ -14,7 +14,7 @@ from saltern import LLM
 from saltern.contracts.kv_events import MEMORY, Created, Cursor, EventPage, KvEvent, Stored
 from saltern.contracts.openengine import schema
 from saltern.contracts.openengine.extension import read_info
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends import discovery
 from saltern.frontends.grpc.events import BATCH_BYTES, batches

@@ -25,7 +25,7 @@ from saltern.contracts.adapters import (
 )
 from saltern.contracts.board import Board
 from saltern.contracts.errors import AdapterClash, InvalidOption, InvalidRequest, ModelError
-from saltern.contracts.options import format_size
+from saltern.contracts.option_kinds import format_size
 from saltern.engine.adapter_files import AdapterFiles
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.peft import open_peft

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions, format_size
+from saltern.contracts.option_kinds import format_size
+from saltern.contracts.options import EngineOptions
 from saltern.engine.blocks import blocks_for
 from saltern.engine.windows import span
 

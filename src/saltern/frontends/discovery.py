@@ -7,7 +7,7 @@ from typing import Any
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.handoff import TRANSFER_BACKEND, TRANSFER_VERSION
 from saltern.contracts.limits import MAX_CHOICES, MAX_TOP_LOGPROBS
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.frontends.served import ServedModel
 
 Facts = dict[str, Any]

@@ -14,7 +14,7 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest
 from saltern.contracts.limits import MAX_TENANTS
-from saltern.contracts.options import Secret
+from saltern.contracts.option_kinds import Secret
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.keys import TenantTable, digest
 from saltern.frontends.toml_lines import BadLine, Place, line_of, parse

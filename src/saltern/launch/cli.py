@@ -9,27 +9,29 @@ from typing import Any
 
 from saltern import __version__
 from saltern.contracts.errors import SalternError
-from saltern.contracts.options import (
-    DEFAULT_MODEL,
+from saltern.contracts.option_kinds import (
     Addresses,
     Count,
     Domains,
-    DynamoOptions,
-    EngineOptions,
-    ModelOptions,
     Modules,
     OneOf,
-    Option,
     Origins,
-    ProcessOptions,
-    ProxyOptions,
-    RouteOptions,
     Seconds,
     Secret,
-    ServerOptions,
     Size,
     Switch,
     Text,
+)
+from saltern.contracts.options import (
+    DEFAULT_MODEL,
+    DynamoOptions,
+    EngineOptions,
+    ModelOptions,
+    Option,
+    ProcessOptions,
+    ProxyOptions,
+    RouteOptions,
+    ServerOptions,
 )
 from saltern.launch.workloads import WORKLOADS
 

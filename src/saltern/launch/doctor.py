@@ -11,7 +11,8 @@ from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model, tower_of
 from saltern.backends.runner import Footprint
 from saltern.contracts.board import Board
-from saltern.contracts.options import EngineOptions, ModelOptions, format_size
+from saltern.contracts.option_kinds import format_size
+from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.engine.adapters import Adapters
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.launch.encoders import plan_encoder_backend

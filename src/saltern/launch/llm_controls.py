@@ -7,9 +7,7 @@ from typing import Any
 import msgspec
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.options import (
-    Seconds,
-)
+from saltern.contracts.option_kinds import Seconds
 from saltern.frontends import discovery
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.cache_control import CacheControl

@@ -13,7 +13,8 @@ from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.handoff import Role
-from saltern.contracts.options import Endpoint, EngineOptions
+from saltern.contracts.option_kinds import Endpoint
+from saltern.contracts.options import EngineOptions
 from saltern.engine.disk.labels import load_key
 from saltern.engine.disk.layout import Layout
 from saltern.engine.handoff.side import Membership

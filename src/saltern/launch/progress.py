@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from saltern.contracts.options import format_size
+from saltern.contracts.option_kinds import format_size
 from saltern.contracts.progress import Advance
 
 logger = logging.getLogger(__name__)

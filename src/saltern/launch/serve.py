@@ -11,13 +11,13 @@ from types import FrameType
 from saltern import __version__
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import SalternError
+from saltern.contracts.option_kinds import format_size
 from saltern.contracts.options import (
     EngineOptions,
     ModelOptions,
     ProcessOptions,
     ProxyOptions,
     ServerOptions,
-    format_size,
 )
 from saltern.launch.directory import Directory
 from saltern.launch.logs import log_to_stderr

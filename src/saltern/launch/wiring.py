@@ -16,7 +16,8 @@ from saltern.contracts.adapters import MAX_ADAPTERS
 from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions, format_size
+from saltern.contracts.option_kinds import format_size
+from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import Progress
 from saltern.engine.adapters import Adapters
 from saltern.engine.core import Engine

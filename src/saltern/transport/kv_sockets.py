@@ -7,7 +7,7 @@ import socket
 import zmq
 
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.transport.kv_batches import REPLAY_BATCHES
 
 _UNSENT_BATCHES = 1024  # to one subscriber, which then misses some

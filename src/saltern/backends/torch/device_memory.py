@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 from saltern.contracts.errors import InvalidOption, OutOfMemory
-from saltern.contracts.options import format_size
+from saltern.contracts.option_kinds import format_size
 
 _LEAST_RESERVE_BYTES = 1024**3
 _RESERVE_SHARE = 0.05

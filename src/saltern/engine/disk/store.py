@@ -11,7 +11,7 @@ from pathlib import Path
 
 from saltern.backends.runner import Runner
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import format_size
+from saltern.contracts.option_kinds import format_size
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.disk.folder import Folder
 from saltern.engine.disk.labels import unseal

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from saltern.backends.encoding import EncoderBackend, EncoderCapacity
 from saltern.contracts.encoding import EncodeLimits
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import EngineOptions, format_size
+from saltern.contracts.option_kinds import format_size
+from saltern.contracts.options import EngineOptions
 from saltern.models.encoder import Encoder
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import time
 from saltern.backends.runner import NO_BLOCK
 from saltern.contracts.errors import SessionNotFound, SessionRefused, TransferFailed
 from saltern.contracts.handoff import KvSession
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.engine.handoff.trust import Trust
 from saltern.engine.handoff.wire import MAX_IDS, VERDICT, Claim, Free, dial
 from saltern.engine.landing import Landing

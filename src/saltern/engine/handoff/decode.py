@@ -12,7 +12,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.errors import SessionRefused
 from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import AbandonSession, HandoffCommand, KvSession, NameSession
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
 from saltern.engine.blocks import blocks_for
 from saltern.engine.cache import KvCache

@@ -8,7 +8,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.errors import RoleMismatch
 from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import FreeSession, HandoffCommand, KvSession
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.blocks import blocks_for

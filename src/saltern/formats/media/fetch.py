@@ -13,7 +13,7 @@ from typing import IO
 from urllib.parse import quote, urljoin, urlsplit
 
 from saltern.contracts.limits import MAX_MEDIA_BYTES
-from saltern.contracts.options import Domains
+from saltern.contracts.option_kinds import Domains
 from saltern.formats.media.patience import current_caller
 from saltern.formats.media.wire import Refused
 

@@ -12,7 +12,7 @@ import grpc
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.contracts.openengine import schema
-from saltern.contracts.options import Endpoint
+from saltern.contracts.option_kinds import Endpoint
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.grpc import events, reflection
 from saltern.frontends.grpc.aborts import Aborts, Recent

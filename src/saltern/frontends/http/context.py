@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.nodes import NodeTable
-from saltern.contracts.options import Origins, Seconds
+from saltern.contracts.option_kinds import Origins, Seconds
 from saltern.frontends.keys import Keyring, TenantTable
 from saltern.frontends.served import ServedModel
 from saltern.frontends.tenants_file import TenantsFile

@@ -5,7 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import Url
+from saltern.contracts.option_kinds import Url
 from saltern.transport import operator_http
 from saltern.transport.remote.link import ANSWER_S
 from saltern.transport.remote.target import Target

@@ -22,7 +22,7 @@ from saltern.contracts.management import (
     UpdateWeights,
     Wake,
 )
-from saltern.contracts.options import Seconds
+from saltern.contracts.option_kinds import Seconds
 from saltern.frontends.http.access import require_operator
 from saltern.frontends.http.body import Body, Items, documented
 from saltern.frontends.http.context import ServerContext
