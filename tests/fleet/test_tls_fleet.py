@@ -1,10 +1,8 @@
 """A fleet with TLS on every hop, whose engines register themselves and have small caches."""
 
 import os
-import shutil
 import signal
 import ssl
-import subprocess
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -15,12 +13,13 @@ from saltern import Router
 from saltern.contracts.options import ProxyOptions, ServerOptions
 from saltern.launch.registering import Registration
 from saltern.transport.remote import link
+from tests.certificates import make_certificate, needs_openssl
 from tests.engine.rig import Answer, make_prompt, make_request
 from tests.fleet.relay import Relay
 from tests.launch.commands import wait_for
 from tests.transport.hosting import collect, run
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+pytestmark = needs_openssl
 
 KEY = "operators-only"
 
@@ -29,11 +28,7 @@ KEY = "operators-only"
 def site(fleet, tmp_path_factory):
     """The router reaches the first engine at its own port, and the second through a relay."""
     folder = tmp_path_factory.mktemp("tls")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key "
-        "-out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    make_certificate(folder)
     cert, key = str(folder / "cert"), str(folder / "key")
     options = {"port": 0, "model": fleet.model, "admin_key": KEY}
     router = fleet.enter_context(

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,11 +12,12 @@ import pytest
 
 from saltern.contracts.openengine import schema
 from saltern.frontends.grpc import GrpcServer, reflection
+from tests.certificates import make_certificate, needs_openssl
 from tests.grpc_api.client import ENDLESS, PROMPT, Client, Code, collect, refused
 from tests.launch.commands import command_line, saltern, wait_for
 from tests.tiny import make_tiny_encoder
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+pytestmark = needs_openssl
 
 FOR_OPERATORS = {"GetKvEventSources", "SubscribeKvEvents", "LoadLora", "UnloadLora"}
 TENANTS = '[tenants.acme]\nkey = "acme-key"\nmax_requests = 1\n[tenants.bolt]\nkey = "bolt-key"\n'
@@ -26,11 +26,7 @@ TENANTS = '[tenants.acme]\nkey = "acme-key"\nmax_requests = 1\n[tenants.bolt]\nk
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("access")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key "
-        "-out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    make_certificate(folder)
     (folder / "tenants.toml").write_text(TENANTS)
     return folder
 

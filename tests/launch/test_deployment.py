@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import ssl
@@ -15,22 +14,16 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.certificates import CURVE, make_certificate, needs_openssl, openssl
 from tests.launch.commands import command_line, saltern, serving, starting
-
-needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 
 
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tls")
-    curve = "-pkeyopt ec_paramgen_curve:P-256"
-    for command in (
-        f"req -x509 -newkey ec {curve} -nodes -keyout key -out cert -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1",
-        f"genpkey -algorithm EC {curve} -out other",
-        "pkey -in key -aes128 -passout pass:sesame -out locked",
-    ):
-        subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
+    make_certificate(folder)
+    openssl(folder, f"genpkey -algorithm EC {CURVE} -out other")
+    openssl(folder, "pkey -in key -aes128 -passout pass:sesame -out locked")
     return folder
 
 

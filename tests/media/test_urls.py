@@ -1,9 +1,7 @@
 """URLs are fetched only from allowed hosts. Every address here is a test's own server."""
 
 import asyncio
-import shutil
 import ssl
-import subprocess
 import threading
 from contextlib import closing
 
@@ -13,6 +11,7 @@ from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_MEDIA_BYTES
 from saltern.contracts.options import ModelOptions
 from saltern.formats.media.reader import MediaReader
+from tests.certificates import make_certificate, needs_openssl
 from tests.media.refusals import PART, refused
 from tests.media.site import redirect, reply, running_site
 
@@ -156,13 +155,9 @@ def test_cancelling_ends_a_download(site):
         asyncio.run(scenario(reader))
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@needs_openssl
 def test_https_needs_a_trusted_certificate_for_the_host(tmp_path, monkeypatch):
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key "
-        "-out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    make_certificate(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     with running_site(tls) as site:
