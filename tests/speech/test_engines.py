@@ -100,7 +100,7 @@ def test_openengine_gives_what_python_gives(babbler):
         timed = WHOLE.removesuffix("<|notimestamps|>")
         cut = client.generate(prompt=timed, media=audio(LONG), stopping={"max_tokens": 4})
         assert cut.finished().reason == schema.FinishReason.LENGTH
-        assert 0 < len(cut.ids()) <= 4 and cut.text().startswith("<|0.")
+        assert len(cut.ids()) == 4 and cut.text().startswith("<|0.")
         assert client.generate(media=audio(silence(1))).text() == ""
 
         for words, fields in (

@@ -133,6 +133,9 @@ def test_a_window_ends_in_a_pause():
     sound[27 * RATE : round(27.3 * RATE)] *= 0.1
     sound[29 * RATE : round(29.05 * RATE)] = 0  # as within a word
     assert 27 < pauses.window_end(sound, 0) / RATE < 27.3
+    assert not pauses.is_pause(sound, pauses.window_end(sound, 0))
+    sound[27 * RATE : round(27.3 * RATE)] *= 0.1
+    assert pauses.is_pause(sound, pauses.window_end(sound, 0))
     assert pauses.window_end(sound, len(sound) - WINDOW) == len(sound)
     assert 27 < pauses.gap_near(sound, round(26.9 * RATE)) / RATE < 27.3
 

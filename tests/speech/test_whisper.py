@@ -40,6 +40,7 @@ def transcribe(client, sound, **fields):
     return client.transcriptions.create(model=NAME, file=("a.bin", wav(sound)), **fields)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on translations
 @pytest.mark.usefixtures("one_torch_thread")
 def test_the_text_is_that_of_transformers(client, whisper_folder):
     processor = WhisperProcessor.from_pretrained(whisper_folder)
@@ -100,20 +101,19 @@ def test_every_format_and_the_stream(client):
 
 
 def test_a_long_recording_loses_no_word_at_a_windows_edge(client):
-    sentences = [samples.speech(each) for each in STORY]
-    sound = np.concatenate([silence(29.9), *sentences])
-    assert len(sound) > 62 * RATE
+    """Its one breathless sentence has no pause, and a window ends inside the word "doctor"."""
+    story = " and ".join(each.rstrip(".").lower() for each in STORY)
+    sound = np.concatenate([silence(29.9), samples.speech(story)])
     reply = transcribe(client, sound, response_format="verbose_json")
-    said, heard = words(" ".join(STORY)), words(reply.text)
+    said, heard = words(story), words(reply.text)
     edits = difflib.SequenceMatcher(None, said, heard).get_opcodes()
     assert all(kind in ("equal", "replace") for kind, *_ in edits), reply.text
     assert sum(stop - start for kind, start, stop, *_ in edits if kind == "replace") < 10
+    assert "and the doctor told me" in " ".join(heard)
     assert len({segment.seek for segment in reply.segments}) == 2
     assert all(a.start < a.end <= b.start for a, b in pairwise(reply.segments))
     assert reply.segments[0].start == pytest.approx(29.9, abs=0.5)
-    assert reply.segments[-1].start == pytest.approx(
-        (len(sound) - len(sentences[-1])) / RATE, abs=1
-    )
+    assert reply.segments[-1].end == pytest.approx(len(sound) / RATE, abs=1)
 
 
 def test_noise_has_no_words(client):

@@ -6,7 +6,6 @@ engine's steps, and each survives a lost engine.
 
 import asyncio
 import math
-import zlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -15,22 +14,17 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Sampling
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.tenancy import Tenant
+from saltern.frontends.attempts import NO_SPEECH_PROB, RETRY_TEMPERATURES, Attempt, judge
 from saltern.frontends.hearing import Window, hear, placeholders
-from saltern.frontends.outputs import CompletionOutput, Logprob
+from saltern.frontends.outputs import CompletionOutput
+from saltern.frontends.scribe import OVERLAP, Phrase, Piece, Scribe
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.speech import pauses
-from saltern.text.speech.mel import HOP, SAMPLE_RATE, WINDOW, Samples
-from saltern.text.speech.segments import Span, read_spans
-from saltern.text.speech.transcript import Segment, Transcript
+from saltern.text.speech.mel import SAMPLE_RATE, WINDOW, Samples
+from saltern.text.speech.segments import read_spans
+from saltern.text.speech.transcript import Transcript
 from saltern.text.speech.whisper import Opening
 
-# Whisper's own thresholds.
-_RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-_DOUBTFUL_LOGPROB = -1.0
-_REPETITIVE_RATIO = 2.4
-_NO_SPEECH_PROB = 0.6
-
-_FASTEST_TOKENS_PER_S = 10  # a chorus repeats too, but a loop is also faster than any speaker
 _LEAST_ADVANCE = SAMPLE_RATE
 _HONOURED = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "logprobs", "logit_bias"),
@@ -43,29 +37,10 @@ _NEUTRAL = {
 }
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Piece:
-    """A segment as it is added, for a caller that streams."""
-
-    segment: Segment
-    text: str  # what the transcript's text gains
-    token_ids: list[int]  # without timestamps
-    logprobs: list[dict[int, Logprob]]
-
-
 @dataclass(frozen=True, slots=True)
-class _Attempt:
-    tokens: list[int]  # without the ending
-    logprobs: list[dict[int, Logprob]]
-    temperature: float
-    avg_logprob: float
-    compression_ratio: float
-    loops: bool
-    cut_short: bool  # by the caller's max_tokens
-
-    @property
-    def doubtful(self) -> bool:
-        return self.avg_logprob < _DOUBTFUL_LOGPROB
+class _Heard:
+    phrases: list[Phrase]
+    used: int  # of the window's samples
 
 
 class _Aborted(Exception):
@@ -108,38 +83,24 @@ class Transcription:
         self.transcript = Transcript(duration=0.0, language=opening.language)
         self._opening = opening
         self._languages = tuple(dict.fromkeys(languages or self._whisper.languages))
-        self._retries = _RETRY_TEMPERATURES if fallback and not params.temperature else ()
+        self._retries = RETRY_TEMPERATURES if fallback and not params.temperature else ()
         self._retry_seed = 0 if params.seed is None else self.job.request.sampling.seed
-        self._tokens_left = math.inf if params.max_tokens is None else params.max_tokens
+        self._scribe = Scribe(self._whisper, self.transcript, params.max_tokens)
         self._uuid = uuid
 
     async def run(self, samples: Samples) -> AsyncGenerator[Piece | None, None]:
         """None says that it is accepted, unless Overloaded is raised instead. Closing aborts it."""
-        transcript, start = self.transcript, 0
+        transcript = self.transcript
         transcript.duration = len(samples) / SAMPLE_RATE
-        # Only by timestamps does the model tell how much of a window it has dealt with.
-        timestamps = self._opening.timestamps or len(samples) > WINDOW
         try:
-            while start < len(samples) and self._tokens_left > 0:
-                stop, window = await asyncio.to_thread(self._cut, samples, start)
-                if window is None:
-                    start = stop
-                    continue
-                async with aclosing(self._transcribe(window, start, timestamps)) as progress:
-                    async for item in progress:
-                        if isinstance(item, int):
-                            used = item
-                        else:
-                            yield item
-                if used < window.length:
-                    gap = pauses.gap_near(samples, start + used)
-                    stop = min(stop, max(gap, start + _LEAST_ADVANCE))
-                start = stop
+            async with aclosing(self._windows(samples)) as pieces:
+                async for piece in pieces:
+                    yield piece
         except _Aborted:
             transcript.finish_reason = "abort"
         else:
-            transcript.finish_reason = "stop" if self._tokens_left > 0 else "length"
-        if not self.job.request.admitted:
+            transcript.finish_reason = "length" if self._scribe.full else "stop"
+        if not self.job.request.admitted:  # there was only silence
             yield None
 
     async def complete(self, samples: Samples) -> Transcript:
@@ -147,6 +108,35 @@ class Transcription:
             async for _ in pieces:
                 pass
         return self.transcript
+
+    async def _windows(self, samples: Samples) -> AsyncGenerator[Piece | None, None]:
+        # Only by timestamps does the model tell how much of a window it has dealt with.
+        timestamps = self._opening.timestamps or len(samples) > WINDOW
+        start = 0
+        held: Phrase | None = None  # it may end in half a word, so the next window overlaps it
+        while start < len(samples) and not self._scribe.full:
+            stop, window = await asyncio.to_thread(self._cut, samples, start)
+            heard = _Heard([], stop - start)
+            if window is not None:
+                async with aclosing(self._transcribe(window, start, timestamps)) as progress:
+                    async for item in progress:
+                        if item is None:
+                            yield None
+                        else:
+                            heard = item
+            phrases = heard.phrases if held is None else self._scribe.joined(held, heard.phrases)
+            if phrases is None:  # go on from the cut, which at least repeats nothing
+                assert held is not None
+                phrases, held, start = [held], None, start + OVERLAP
+            elif heard.used < stop - start:
+                gap = pauses.gap_near(samples, start + heard.used)
+                held, start = None, min(stop, max(gap, start + _LEAST_ADVANCE))
+            elif _runs_on(heard, samples, stop):
+                held, start = phrases.pop(), stop - OVERLAP
+            else:
+                held, start = None, stop
+            for piece in self._scribe.write(phrases):
+                yield piece
 
     def _cut(self, samples: Samples, start: int) -> tuple[int, Window | None]:
         """The model makes up words for perfect silence, so it is given none."""
@@ -156,8 +146,8 @@ class Transcription:
 
     async def _transcribe(
         self, window: Window, start: int, timestamps: bool
-    ) -> AsyncGenerator[Piece | int | None, None]:
-        """What `run` yields, and last how many of the window's samples are dealt with."""
+    ) -> AsyncGenerator[_Heard | None, None]:
+        """None as in `run`, and then the answer, unless nobody speaks."""
         whisper, transcript = self._whisper, self.transcript
         opening = replace(self._opening, language=transcript.language, timestamps=timestamps)
         sampling = self.job.request.sampling
@@ -180,53 +170,45 @@ class Transcription:
             choice = await self._ask(self._decoding(window, opening, sampling))
         transcript.prompt_tokens += len(window.placeholders) + len(whisper.prompt(opening))
 
-        attempt = self._judged(choice, window, opening, sampling.temperature)
+        attempt = judge(choice, whisper, window.length, sampling.temperature)
         no_speech_prob = None
-        suspect = attempt.doubtful or window.steady  # of hiss, it often is sure of what it makes up
+        suspect = attempt.doubtful or window.steady  # it can be sure of what it makes of hiss
         if suspect or self._opening.timestamps:
             asked = window.job(self.job.request, whisper.lead(opening), _one_of(whisper.no_speech))
             no_speech_prob = math.exp((await self._ask(asked)).cumulative_logprob or 0)
-            if suspect and no_speech_prob > _NO_SPEECH_PROB:
-                yield window.length
+            if suspect and no_speech_prob > NO_SPEECH_PROB:
                 return
         attempt = await self._improved(attempt, window, opening)
         spans, used = read_spans(attempt.tokens, whisper.no_timestamps + 1, window.length)
-        if attempt.cut_short:
-            rest = slice(spans[-1].tokens.stop, len(attempt.tokens))
-            spans.append(Span(rest, spans[-1].stop, window.length))
-            self._tokens_left = 0
-        for span in spans:
-            shown_prob = no_speech_prob if self._opening.timestamps else None
-            if piece := self._add(span, attempt, start, shown_prob):
-                transcript.language = opening.language
-                yield piece
-        yield used
+        if whisper.text(attempt.tokens).strip():
+            transcript.language = opening.language
+        shown = no_speech_prob if self._opening.timestamps else None
+        phrases = [Phrase(attempt=attempt, span=s, seek=start, no_speech_prob=shown) for s in spans]
+        yield _Heard(phrases, used)
 
-    async def _improved(self, attempt: _Attempt, window: Window, opening: Opening) -> _Attempt:
+    async def _improved(self, attempt: Attempt, window: Window, opening: Opening) -> Attempt:
         """Draw again, ever hotter, until an answer is sound. If none is, keep the likeliest."""
         attempts = [attempt]
         for temperature in self._retries:
-            if attempt.cut_short or not (attempt.loops or attempt.doubtful):
+            if not (attempt.loops or attempt.doubtful):
                 return attempt
             sampling = replace(
                 self.job.request.sampling, temperature=temperature, seed=self._retry_seed
             )
             choice = await self._ask(self._decoding(window, opening, sampling))
-            attempts.append(attempt := self._judged(choice, window, opening, temperature))
+            attempts.append(attempt := judge(choice, self._whisper, window.length, temperature))
         return max(attempts, key=lambda each: (not each.loops, each.avg_logprob))
 
     def _decoding(self, window: Window, opening: Opening, sampling: Sampling) -> Job:
+        prompt = self._whisper.prompt(opening)
+        room = self._model.info.max_model_len - len(window.placeholders) - len(prompt)
         sampling = replace(
             sampling,
-            max_tokens=int(min(self._room(window, opening), self._tokens_left)),
+            max_tokens=room,
             logprobs=sampling.logprobs or 0,
             transcript=self._whisper.rules(timestamps=opening.timestamps),
         )
-        return window.job(self.job.request, self._whisper.prompt(opening), sampling)
-
-    def _room(self, window: Window, opening: Opening) -> int:
-        used = len(window.placeholders) + len(self._whisper.prompt(opening))
-        return self._model.info.max_model_len - used
+        return window.job(self.job.request, prompt, sampling)
 
     async def _ask(self, job: Job) -> CompletionOutput:
         async with aclosing(self._model.run(job)) as updates:
@@ -235,65 +217,14 @@ class Transcription:
                 pass
         return _unless_aborted(result.outputs[0])
 
-    def _judged(
-        self, choice: CompletionOutput, window: Window, opening: Opening, temperature: float
-    ) -> _Attempt:
-        assert choice.logprobs is not None
-        scores = [
-            e[token].logprob for token, e in zip(choice.token_ids, choice.logprobs, strict=True)
-        ]
-        # The first timestamp's low score says only that <|notimestamps|> could have come instead.
-        scores = scores[opening.timestamps :] or scores
-        ended = choice.finish_reason == "stop"
-        tokens = choice.token_ids[: -1 if ended else None]
-        text = self._text(tokens).encode()
-        ratio = len(text) / len(zlib.compress(text))
-        too_fast = len(tokens) > _FASTEST_TOKENS_PER_S * window.length / SAMPLE_RATE
-        return _Attempt(
-            tokens=tokens,
-            logprobs=choice.logprobs,
-            temperature=temperature,
-            avg_logprob=sum(scores) / len(scores),
-            compression_ratio=ratio,
-            loops=ratio > _REPETITIVE_RATIO and (too_fast or not ended),
-            cut_short=not ended and len(tokens) == self._tokens_left,
-        )
 
-    def _add(
-        self, span: Span, attempt: _Attempt, start: int, no_speech_prob: float | None
-    ) -> Piece | None:
-        transcript, tokens = self.transcript, attempt.tokens[span.tokens]
-        if not (text := self._text(tokens).rstrip()):
-            return None
-        earliest_s = transcript.segments[-1].end if transcript.segments else 0.0
-        start_s, end_s = (round((start + at) / SAMPLE_RATE, 3) for at in (span.start, span.stop))
-        segment = Segment(
-            id=len(transcript.segments),
-            seek=start // HOP,
-            start=max(start_s, earliest_s),
-            end=max(end_s, earliest_s),
-            text=text,
-            tokens=tokens,
-            temperature=attempt.temperature,
-            avg_logprob=attempt.avg_logprob,
-            compression_ratio=attempt.compression_ratio,
-            no_speech_prob=no_speech_prob,
-        )
-        scored = zip(tokens, attempt.logprobs[span.tokens], strict=True)
-        words = [(token, entry) for token, entry in scored if token < self._whisper.end]
-        transcript.segments.append(segment)
-        transcript.token_ids += (token for token, _ in words)
-        transcript.logprobs += (entry[token].logprob for token, entry in words)
-        self._tokens_left -= len(words)
-        return Piece(
-            segment=segment,
-            text=text if segment.id else text.lstrip(),
-            token_ids=[token for token, _ in words],
-            logprobs=[entry for _, entry in words],
-        )
-
-    def _text(self, tokens: Sequence[int]) -> str:
-        return self._model.tokenizer.decode([t for t in tokens if t < self._whisper.end])
+def _runs_on(heard: _Heard, samples: Samples, stop: int) -> bool:
+    """Whether speech goes right up to a window's end, and on past it."""
+    if not heard.phrases or stop == len(samples):
+        return False
+    return heard.phrases[-1].span.stop > heard.used - OVERLAP // 2 and not pauses.is_pause(
+        samples, stop
+    )
 
 
 def _one_of(*tokens: int) -> Sampling:

@@ -31,6 +31,13 @@ def window_end(samples: Samples, start: int) -> int:
     return _quietest(samples, stop - _LAST_STRETCH, stop, _END_PAUSE_HOPS)
 
 
+def is_pause(samples: Samples, end: int) -> bool:
+    """Whether the end of a window is 25 dB quieter than the stretch before it."""
+    half = _END_PAUSE_HOPS * HOP // 2
+    around, before = samples[end - half : end + half], samples[end - _LAST_STRETCH : end]
+    return bool(300 * _energy(around, HOP).mean() <= _energy(before, HOP).mean())
+
+
 def gap_near(samples: Samples, position: int) -> int:
     if not _SLACK <= position <= len(samples) - _SLACK:
         return position

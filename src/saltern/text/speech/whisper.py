@@ -97,6 +97,10 @@ class Whisper:
         runs = self.tokenizer.encode_many(re.split(r"(?<=<)(?=\|)", tail))
         return tuple(token for run in runs for token in run)[-self.max_context :]
 
+    def text(self, tokens: Sequence[int]) -> str:
+        """Without timestamps or control tokens."""
+        return self.tokenizer.decode([token for token in tokens if token < self.end])
+
     def lead(self, opening: Opening) -> list[int]:
         """The prompt as far as the token after which the model names the language, or silence."""
         return [self.previous, *opening.context, self.start] if opening.context else [self.start]
