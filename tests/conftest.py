@@ -1,6 +1,7 @@
 """Fixtures that every test folder shares."""
 
 import os
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("numprocesses"):  # torch's idle threads would spin on the others' cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not config.getoption("--gpu"):  # or every test that names no device would take it
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for marker in (
