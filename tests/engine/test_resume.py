@@ -28,7 +28,7 @@ def stopping_request(pick, vocabulary):
 
 @pytest.mark.always("gpt_oss_mxfp4")
 @pytest.mark.parity(*FAMILIES)
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(1, 17))
 def test_a_run_that_is_cut_at_random_gives_the_same_bits(make_rig, alone, vocabulary, seed):
     pick = random.Random(seed)
     makers = [random_request, repetitive_request, lambda pick: stopping_request(pick, vocabulary)]
