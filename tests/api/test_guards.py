@@ -21,10 +21,11 @@ def check(command, folder):
 
 def write_package(package, layer, source):
     layers = tomllib.loads(SETTINGS)["tool"]["importlinter"]["contracts"][0]["layers"]
-    for name in {*layers, layer}:
+    for name in sorted({*layers, layer, "backends/torch"}):
         (package / name).mkdir(parents=True)
         (package / name / "__init__.py").touch()
     (package / "__init__.py").write_text(f"from {package.name}.launch import LLM\n")
+    (package / "backends/torch/__init__.py").write_text("import torch, triton\n")
     (package / layer / "suspect.py").write_text(source)
 
 
@@ -62,6 +63,8 @@ def test_private_access_has_no_exceptions(tmp_path, source, allowed):
         ("contracts", "import sample.formats", False),
         ("engine", "import sample.text", False),
         ("models", "import torch", False),
+        ("backends", "import triton", False),
+        ("backends/torch", "import torch", True),
         ("launch", "import transformers", False),
         ("unlisted", "", False),
     ],
