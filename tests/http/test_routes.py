@@ -62,6 +62,8 @@ MANIFEST = {
     ("POST", "/update_weights", "management"),
     ("POST", "/v1/load_lora_adapter", "management"),
     ("POST", "/v1/unload_lora_adapter", "management"),
+    ("POST", "/v1/audio/transcriptions", "audio"),
+    ("POST", "/v1/audio/translations", "audio"),
     ("POST", "/v1/chat/completions", "chat"),
     ("POST", "/v1/completions", "completions"),
     ("POST", "/v1/embeddings", "pooling"),
