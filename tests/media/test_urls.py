@@ -1,13 +1,14 @@
 """URLs are fetched only from allowed hosts. Every address here is a test's own server."""
 
 import asyncio
+import socket
 import ssl
 import threading
 from contextlib import closing
 
 import pytest
 
-from saltern.contracts.errors import InvalidOption
+from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.limits import MAX_MEDIA_BYTES
 from saltern.contracts.options import ModelOptions
 from saltern.formats.media.reader import MediaReader
@@ -139,6 +140,40 @@ def test_a_bad_reply_is_refused_without_showing_the_url(site, page, reason):
 def test_a_trickle_does_not_renew_the_time_limit(site, start):
     with refused("passed the limit of 0.1 s"):
         fetch(site.url("/a", endless(start, b"x", 0.01)), site.domain, fetch_timeout_s=0.1)
+
+
+@pytest.fixture
+def silent_resolver(monkeypatch):
+    """It takes the system's place, so no name server is asked. The second event ends its wait."""
+    asked, over = threading.Event(), threading.Event()
+
+    def look_up(*_, **__):
+        asked.set()
+        over.wait(20)
+        raise socket.gaierror(socket.EAI_NONAME, "no such name")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    yield asked, over
+    over.set()
+
+
+def test_the_look_up_of_a_name_is_within_the_time_limit(silent_resolver):
+    with refused("passed the limit of 0.1 s"):
+        fetch("http://localhost/a", "localhost", fetch_timeout_s=0.1)
+    silent_resolver[1].set()
+    with refused("localhost failed: no such name"):
+        fetch("http://localhost/a", "localhost")
+
+
+def test_closing_ends_the_wait_for_a_name(silent_resolver):
+    async def scenario(reader):
+        task = asyncio.create_task(reader.run(lambda: reader.fetch("http://localhost", part=PART)))
+        assert await asyncio.to_thread(silent_resolver[0].wait, 30)
+        reader.close()
+        await task
+
+    with pytest.raises(EngineError, match="was stopped"):
+        asyncio.run(scenario(MediaReader(["localhost"])))
 
 
 def test_cancelling_ends_a_download(site):

@@ -4,8 +4,10 @@ import http.client
 import re
 import socket
 import ssl
+import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +26,7 @@ _PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z\d_-]+(\.[a-z\d_-]+)*|[\da-f:.]+")
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
 _CHUNK_BYTES = 2**18
+_LOOK_UPS = threading.Semaphore(256)  # under way, with those that nobody waits for any more
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,17 +123,40 @@ def _get(
         yield stack.enter_context(connection.getresponse())
 
 
+def _look_up(place: _Place, deadline: float) -> list[str]:
+    """Nothing interrupts the system's resolver, so it runs on a thread that can be left behind."""
+    answer, caller = Future[list[str]](), current_caller()
+
+    def ask() -> None:
+        try:
+            found = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_STREAM)
+            answer.set_result([str(address[0]) for *_, address in found])
+        except Exception as error:
+            answer.set_exception(error)
+        finally:
+            _LOOK_UPS.release()
+
+    caller.wait(lambda wait_s: _LOOK_UPS.acquire(timeout=wait_s), deadline)
+    try:
+        threading.Thread(target=ask, name="media-look-up", daemon=True).start()
+    except RuntimeError:  # no thread is to be had
+        _LOOK_UPS.release()
+        raise
+    caller.wait(lambda wait_s: wait([answer], wait_s).done, deadline)
+    return answer.result()
+
+
 def _dial(place: _Place, deadline: float) -> socket.socket:
     """The host's addresses share the time that is left."""
-    found = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_STREAM)
+    found = _look_up(place, deadline)
     failure: OSError = TimeoutError()
-    for tried, (*_, address) in enumerate(found):
+    for tried, address in enumerate(found):
         current_caller().check()
         if (left_s := deadline - time.monotonic()) <= 0:
             raise TimeoutError
         try:
             share_s = left_s / min(2, len(found) - tried)
-            return socket.create_connection((str(address[0]), place.port), share_s)
+            return socket.create_connection((address, place.port), share_s)
         except OSError as error:
             failure = error
     raise failure

@@ -1,8 +1,10 @@
-"""Ends a thread's wait on a socket, when its time is up or its caller has left."""
+"""Ends a thread's wait, when its time is up or its caller has left."""
 
+import math
 import socket
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -33,10 +35,16 @@ class Caller:
         if self._left:
             raise Abandoned("The reading of the media was stopped.")
 
+    def wait(self, attempt: Callable[[float], object], deadline: float = math.inf) -> None:
+        """Repeat an attempt, which may block for the seconds that it is given, until it is true."""
+        while not attempt(_LOOK_S):
+            self.check()
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+
     @contextmanager
     def holding(self, place: threading.Semaphore) -> Iterator[None]:
-        while not place.acquire(timeout=_LOOK_S):
-            self.check()
+        self.wait(lambda wait_s: place.acquire(timeout=wait_s))
         try:
             self.check()
             yield
