@@ -12,8 +12,8 @@ from saltern.contracts.cache_commands import Evict, Reset
 from saltern.contracts.errors import InvalidRequest, Overloaded
 from saltern.contracts.media import Media, MediaShape, Tile
 from saltern.contracts.tenancy import Namespace, Tenant
-from saltern.engine import queue_bound
 from saltern.engine.media import feed
+from saltern.engine.queue_bound import QueueBound
 from saltern.engine.timing import LONGEST_PAUSE
 from tests.engine.clock import sixteen_bit
 from tests.engine.onlooker import SHAPE, SeeingRig, first_logprob, showing
@@ -197,7 +197,8 @@ def tiled(*starts, data=bytes(8), **fields):
         ([tiled()], "no tiles"),
         ([tiled(0, modality="audio")], "takes image and video"),
         ([tiled(0, uuid="u" * 1025)], "uuid"),
-        ([tiled(0, uuid="\ud83e")], "surrogate"),
+        ([tiled(0, uuid="\N{FLAMINGO}" * 257)], "1 to 1024 bytes"),
+        ([tiled(0, uuid="\ud83e")], "of UTF-8"),
     ],
 )
 def test_tiles_that_do_not_fit_are_refused(media, words):
@@ -216,9 +217,8 @@ def test_a_model_refuses_media_that_it_lacks_and_prompts_without_those_that_it_n
         rig.add(showing("a", 4, shape=SOUND, prompt_logprobs=0))
 
 
-def test_the_tiles_of_open_requests_are_bounded_by_tenant(monkeypatch):
-    monkeypatch.setattr(queue_bound, "MAX_OPEN_TILE_BYTES", 4 * 16)
-    engine, bound = SeeingRig().engine, queue_bound.QueueBound(100, Board())
+def test_the_tiles_of_open_requests_are_bounded_by_tenant():
+    engine, bound = SeeingRig().engine, QueueBound(100, Board(), max_tile_bytes=4 * 16)
 
     def fill(tenant):
         groups = []
@@ -235,4 +235,5 @@ def test_the_tiles_of_open_requests_are_bounded_by_tenant(monkeypatch):
     bound.check(engine.prepare(showing(5)), 4, 0)
     for group in (group for groups in filled for group in groups):
         bound.leave(group)
+    bound.check(engine.prepare(showing("abcdefghi", 5)), 4, 0)  # or it could never be served
     assert len(fill("d")) == 4

@@ -135,10 +135,12 @@ def test_a_damaged_note_costs_its_block_and_those_after_it(start, tmp_path):
     assert cached(start(), REQUEST) == 112
 
 
-def test_a_note_too_long_for_the_disk_stays_in_memory(start):
-    request = showing("a", 30, uuid="\N{FLAMINGO}" * 1024)
-    rig = start()
-    assert [cached(rig, request), cached(rig, request), cached(start(), request)] == [0, 48, 0]
+@pytest.mark.parametrize(("images", "kept"), [("ab", 128), ("abcd", 0)])
+def test_a_first_block_has_room_on_disk_for_the_longest_uuids_of_a_few(start, images, kept):
+    request = showing(*images, 100, uuid="\N{FLAMINGO}" * 256)
+    rig = start(block_size=128)
+    assert [cached(rig, request), cached(rig, request)] == [0, 128]
+    assert cached(start(block_size=128), request) == kept
 
 
 def test_a_session_is_bound_to_its_media_and_adapter_and_its_puller_encodes_nothing():

@@ -1,11 +1,14 @@
 """The memory plan: its defaults, and what it refuses."""
 
+from dataclasses import replace
+
 import pytest
 
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
 from saltern.engine.memory import plan_memory
+from tests.engine.onlooker import SHAPE, Onlooker
 
 GIB = 1024**3
 
@@ -55,6 +58,19 @@ def test_the_default_pool_takes_half_of_what_is_left(plan, fixed_bytes, token_by
     made = plan(usable_bytes=fixed_bytes + 2048 * token_bytes)
 
     assert (made.capacity.max_model_len, made.capacity.blocks) == (512, 64)
+
+
+def test_media_take_scratch_and_their_tiles_a_share_of_what_is_left():
+    backend, mib = Onlooker(), 2**20
+    backend.footprint = replace(backend.footprint, media=SHAPE)
+
+    def plan(usable_mib):
+        options = EngineOptions(kv_cache_size=mib)
+        return plan_memory(backend, options, max_positions=512, usable_bytes=usable_mib * mib)
+
+    assert [plan(each).max_tile_bytes / mib for each in (97, 897, 2**16)] == [64, 164, 1024]
+    with pytest.raises(InvalidOption, match=r"96\S* MiB of scratch"):
+        plan(96)
 
 
 def test_an_unset_context_shrinks_to_fit_and_says_so(plan, fixed_bytes, token_bytes, caplog):

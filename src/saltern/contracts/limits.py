@@ -18,7 +18,7 @@ MAX_SALT_CHARACTERS = 1024
 MAX_MEDIA_PARTS = 256  # the images and videos of one request
 MAX_FETCHED_BYTES = 256 * 1024 * 1024  # of those files together
 MAX_TILE_BYTES = 192 * 1024 * 1024  # of what they are cut into, which must fit a frame
-MAX_UUID_CHARACTERS = 1024
+MAX_UUID_BYTES = 1024  # of UTF-8, so that a block's file on disk has room for it
 MAX_ROUTED_TILE_BYTES = MAX_BODY_BYTES - 1024 * 1024  # or, from a router, one gRPC message
 MAX_TENANT_CHARACTERS = 64
 MAX_TENANTS = 4096
@@ -31,6 +31,6 @@ MAX_MEDIA_BYTES = MAX_BODY_BYTES  # of a file that is fetched
 MAX_FETCH_S = 30  # for one file, with its redirects
 MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1
 
-MAX_OPEN_TILE_BYTES = 1024 * 1024 * 1024  # of all open requests; more are Overloaded
+MAX_OPEN_TILE_BYTES = 1024 * 1024 * 1024  # of all open requests, where memory allows
 
 MAX_UNREAD_BYTES = 16 * 1024 * 1024

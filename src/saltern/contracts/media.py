@@ -3,7 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from saltern.contracts.limits import MAX_UUID_BYTES
+from saltern.contracts.unicode import well_formed
+
 Modality = Literal["image", "video", "audio"]
+
+UUID_RULE = f"must have a uuid of 1 to {MAX_UUID_BYTES} bytes of UTF-8, or none"
+
+
+def is_uuid(given: object) -> bool:
+    return (
+        isinstance(given, str)
+        and 1 <= len(given) <= MAX_UUID_BYTES
+        and well_formed(given) == given
+        and len(given.encode()) <= MAX_UUID_BYTES
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

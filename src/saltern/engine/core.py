@@ -69,6 +69,7 @@ class Engine:
         # The first step may have to read the weights from disk, and has no earlier one to go by.
         self._cold_start_s = plan.weight_bytes / _SLOWEST_DISK_BYTES_PER_S
         self._runner = runner
+        self.max_tile_bytes = plan.max_tile_bytes
         self._max_model_len = plan.capacity.max_model_len
         self._vocabulary = vocabulary
         self._eos_token_ids = frozenset(t for t in eos_token_ids if 0 <= t < len(vocabulary.pieces))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.limits import MAX_OPEN_TILE_BYTES
 from saltern.contracts.option_kinds import format_size
 from saltern.contracts.options import EngineOptions
 from saltern.engine.blocks import blocks_for
@@ -19,6 +20,10 @@ DEFAULT_KV_BYTES = 4 * 1024**3
 MIN_WANTED = 64
 """Rows of logits per step, however few the slots: a prompt is scored this many tokens at a time."""
 
+RECENT_BYTES = 16 * 2**20
+"""For the rows of media's last tiles, which every new question needs, and as much for others."""
+
+_LEAST_TILE_BYTES = 64 * 2**20
 _FREE_THE_GPU = "stop other programs that use the GPU, or use --device cpu"
 
 
@@ -30,6 +35,18 @@ class MemoryPlan:
     kv_cache_bytes: int
     scratch_bytes: int
     usable_bytes: int
+
+    @property
+    def left_bytes(self) -> int:
+        return self.usable_bytes - self.weight_bytes - self.scratch_bytes - self.kv_cache_bytes
+
+    @property
+    def max_tile_bytes(self) -> int:
+        """Of the open requests. The scratch of a model with media includes the least.
+
+        Adapters take half of what is left, frontends keep a copy, and tenants may double the total.
+        """
+        return min(MAX_OPEN_TILE_BYTES, _LEAST_TILE_BYTES + self.left_bytes // 8)
 
 
 def plan_memory(
@@ -63,7 +80,7 @@ def plan_memory(
         kv_cache_bytes=_Prices(backend, options).pool_bytes(
             capacity.blocks, capacity.window_blocks
         ),
-        scratch_bytes=backend.scratch_bytes(capacity),
+        scratch_bytes=_scratch_bytes(backend, capacity),
         usable_bytes=usable_bytes,
     )
     _check_fits(plan, options, on_host=backend.footprint.device == "cpu")
@@ -76,6 +93,11 @@ def plan_memory(
             format_size(plan.kv_cache_bytes),
         )
     return plan
+
+
+def _scratch_bytes(backend: Backend, capacity: Capacity) -> int:
+    media_bytes = 2 * RECENT_BYTES + _LEAST_TILE_BYTES if backend.footprint.media else 0
+    return backend.scratch_bytes(capacity) + media_bytes
 
 
 def _whole_context_needed(backend: Backend, options: EngineOptions, length: int) -> InvalidOption:
@@ -117,7 +139,7 @@ def _default_pool(
         context = blocks_for(length, options.block_size)
         least_bytes = prices.context_bytes(context)
         wish_bytes = min(options.max_num_seqs * least_bytes, max(most_bytes, least_bytes))
-        scratch_bytes = backend.scratch_bytes(prices.capacity(length, wish_bytes))
+        scratch_bytes = _scratch_bytes(backend, prices.capacity(length, wish_bytes))
         room_bytes = (usable_bytes - backend.footprint.weight_bytes - scratch_bytes) // shares
         if room_bytes >= least_bytes or options.max_model_len or context == 1:
             return prices.capacity(length, max(least_bytes, min(wish_bytes, room_bytes)))

@@ -5,7 +5,6 @@ from collections import Counter
 
 from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
-from saltern.contracts.limits import MAX_OPEN_TILE_BYTES
 from saltern.contracts.request import Request
 from saltern.engine.stepped import Open
 
@@ -18,7 +17,8 @@ class QueueBound:
     What was accepted is never thrown out, so the others get a reserve as large as the queue.
     """
 
-    def __init__(self, max_queued: int, board: Board) -> None:
+    def __init__(self, max_queued: int, board: Board, *, max_tile_bytes: int = 0) -> None:
+        self._max_tile_bytes = max_tile_bytes
         self._max_queued = max_queued
         self._board = board
         self._open: Counter[str | None] = Counter()  # no zeros
@@ -39,7 +39,7 @@ class QueueBound:
         elif not self._tiles_fit(tenant, _tile_bytes(group)):
             cause = (
                 f"the open requests hold {self._tile_bytes.total()} bytes of decoded media, "
-                f"and the limit is {MAX_OPEN_TILE_BYTES}"
+                f"and the limit is {self._max_tile_bytes}"
             )
         else:
             return
@@ -63,12 +63,12 @@ class QueueBound:
 
     def _tiles_fit(self, tenant: str | None, size_bytes: int) -> bool:
         """A tenant below its even share may take the total to twice the limit."""
-        if not size_bytes:
-            return True
         held = self._tile_bytes
-        share_bytes = MAX_OPEN_TILE_BYTES // len({tenant, *held})
+        if not size_bytes or not held:  # alone, a request fits however little memory there is
+            return True
+        share_bytes = self._max_tile_bytes // len({tenant, *held})
         reserve = held[tenant] < share_bytes and any(other != tenant for other in held)
-        return held.total() + size_bytes <= MAX_OPEN_TILE_BYTES * (2 if reserve else 1)
+        return held.total() + size_bytes <= self._max_tile_bytes * (2 if reserve else 1)
 
     def _may_use_reserve(self, tenant: str | None, room: int) -> bool:
         if tenant not in self._open:

@@ -49,7 +49,9 @@ class EngineThread:
     ) -> None:
         self._engine = engine
         self._board = engine.board
-        self._bound = QueueBound(max_queued_requests, engine.board)
+        self._bound = QueueBound(
+            max_queued_requests, engine.board, max_tile_bytes=engine.max_tile_bytes
+        )
         self._pid = os.getpid()
         # Calls for the engine's thread. A SimpleQueue, since the garbage collector may close a
         # generator at any moment, and its `put` is reentrant.

@@ -61,7 +61,7 @@ def plan_adapters(
         if asked:
             raise InvalidOption(f"{asked} needs a text generation model on the native backend.")
         return 0
-    left_bytes = plan.usable_bytes - plan.weight_bytes - plan.scratch_bytes - plan.kv_cache_bytes
+    left_bytes = plan.left_bytes
     if (options.lora_memory or 0) > left_bytes and not restarting:
         raise InvalidOption(
             f"--lora-memory is {format_size(options.lora_memory or 0)}, but the model and its KV "

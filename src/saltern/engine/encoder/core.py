@@ -52,6 +52,7 @@ class EncoderEngine:
         self.board.set_capacity(0, 0)
         self.places = plan.limits.max_batch_size  # so many requests could share the next step
         self.latest_queue_time_s = 0.0
+        self.max_tile_bytes = 0  # it takes no media
         self._model = model
         self._plan = plan
         self._queue = InputQueue(plan.limits)

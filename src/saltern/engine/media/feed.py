@@ -12,10 +12,8 @@ from saltern.backends.runner import Capacity, MediaEncoder
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.media.recent import RecentRows, TileKey
 from saltern.engine.media.tiles import Tiles
+from saltern.engine.memory import RECENT_BYTES
 from saltern.engine.sequence import Rows, Sequence
-
-RECENT_BYTES = 16 * 2**20
-"""For the last tiles of media, which every new question needs, and as much for all others."""
 
 _FIRST_STAGE_S = 1.0
 

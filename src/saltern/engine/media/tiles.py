@@ -4,8 +4,7 @@ from bisect import bisect_left, bisect_right
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.extras import Mark, mark_of, tile_hash
-from saltern.contracts.limits import MAX_UUID_CHARACTERS
-from saltern.contracts.media import Media, MediaShape
+from saltern.contracts.media import UUID_RULE, Media, MediaShape, is_uuid
 from saltern.contracts.request import Request
 
 
@@ -64,14 +63,8 @@ def _check_media(name: str, media: Media, shape: MediaShape) -> None:
         raise _refusal(f"{name} is {media.modality}, and this model takes {takes}.")
     if not media.tiles:
         raise _refusal(f"{name} has no tiles.")
-    if (uuid := media.uuid) is None:
-        return
-    if not isinstance(uuid, str) or not 1 <= len(uuid) <= MAX_UUID_CHARACTERS:
-        raise _refusal(f"The uuid of {name} must have 1 to {MAX_UUID_CHARACTERS} characters.")
-    try:
-        uuid.encode()
-    except UnicodeEncodeError:
-        raise _refusal(f"The uuid of {name} holds half of a surrogate pair.") from None
+    if media.uuid is not None and not is_uuid(media.uuid):
+        raise _refusal(f"{name} {UUID_RULE}.")
 
 
 def _check_lead(request: Request, filled: int, shape: MediaShape) -> None:

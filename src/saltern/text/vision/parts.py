@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.limits import MAX_UUID_CHARACTERS
-from saltern.contracts.unicode import well_formed
+from saltern.contracts.media import UUID_RULE, is_uuid
 
 Kind = Literal["image", "video"]
 
@@ -30,12 +29,8 @@ class MediaPart:
             raise self.refusal("must have a detail of auto, low or high")
         if (self.modality, self.detail) == ("video", "high"):
             raise self.refusal("cannot have a detail of high, since frames are never split")
-        if self.uuid is not None and not (
-            isinstance(self.uuid, str)
-            and 1 <= len(self.uuid) <= MAX_UUID_CHARACTERS
-            and well_formed(self.uuid) == self.uuid
-        ):
-            raise self.refusal(f"must have a uuid of 1 to {MAX_UUID_CHARACTERS} whole characters")
+        if self.uuid is not None and not is_uuid(self.uuid):
+            raise self.refusal(UUID_RULE)
 
     @property
     def noun(self) -> str:
