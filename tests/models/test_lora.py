@@ -6,15 +6,24 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Gemma3Config,
+)
 
+from saltern.contracts.errors import ModelError
+from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
+from saltern.models.lora import read_lora
 from tests.gguf_writing import convert, small_sentencepiece, write_gguf
 from tests.models.families import make_family
 from tests.models.reference import MAX_MEAN_KL, mean_kl, saltern_logprobs
 from tests.models.test_smollm2 import PROSE
-from tests.tiny import SMOL, make_tiny
+from tests.tiny import SIZES, SMOL, make_tiny
 from tests.tiny_lora import make_adapter
+from tests.tiny_vision import make_tiny_vlm
 
 VOCAB_SIZE = 320
 TOKENS = random.Random(0).choices(range(1, VOCAB_SIZE), k=110)
@@ -58,7 +67,9 @@ def llama(tmp_path_factory):
 
 def base(folder):
     settings = {"dtype": torch.float32, "attn_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, **settings)
+    sees = (folder / "processor_config.json").exists()
+    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    return loader.from_pretrained(folder, **settings)
 
 
 def save_with_peft(model, folder, settings):
@@ -106,6 +117,32 @@ def test_gguf_and_quantized_bases_take_the_same_adapter(llama, tmp_path):
     assert_matches(expected, gguf, adapter, arithmetic="portable")
     assert_matches(expected, llama, adapter, bound=0.01, quantization="int8")
     assert_matches(expected, llama, adapter, bound=0.5, quantization="int4")
+
+
+def test_a_vision_model_takes_an_adapter_of_its_language_model_only(tmp_path):
+    model = make_tiny_vlm(tmp_path)
+    text = save_with_peft(model, tmp_path / "text", {"target_modules": ".*text_model.*[qv]_proj"})
+    both = save_with_peft(model, tmp_path / "both", {"target_modules": ["q_proj"]})
+
+    assert_matches(peft_logprobs(model, text, TOKENS[:20]), model, text, TOKENS[:20])
+    with pytest.raises(ModelError, match=r"vision_model\S*q_proj\.lora_A.* takes no adapter"):
+        read_lora(both, open_checkpoint(model))
+
+
+def test_gemma3_passes_over_the_tower_that_it_never_runs(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = Gemma3Config(
+        text_config=SIZES | {"vocab_size": VOCAB_SIZE},
+        vision_config=vision | {"num_attention_heads": 1, "image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    adapter = save_with_peft(tmp_path, tmp_path / "both", {"target_modules": ["v_proj"]})
+    tower = save_with_peft(tmp_path, tmp_path / "tower", {"target_modules": ["fc1"]})
+
+    assert_matches(peft_logprobs(tmp_path, adapter, TOKENS), tmp_path, adapter, bound=1e-5)
+    with pytest.raises(ModelError, match=r"fc1\.lora_A.* takes no adapter"):
+        read_lora(tower, open_checkpoint(tmp_path))
 
 
 def test_smollm2_matches_peft(tmp_path):

@@ -61,3 +61,4 @@ class Gemma3Weights(Weights):
         ("model.language_model.", "lm_head"),
         ("", "lm_head"),
     )
+    NEVER_RUN = frozenset({"vision_tower", "multi_modal_projector"})

@@ -42,6 +42,8 @@ def read_lora(folder: Path, checkpoint: Checkpoint) -> Lora:
     modules = layers | ends
     spelled: dict[str, str] = {}  # the adapter's name for each weight
     for module, factors in peft.factors.items():
+        if weights.NEVER_RUN.intersection(module.split(".")):
+            continue
         name = weights.respelled(f"{module}.weight")
         if name not in modules:
             raise _unplaced(factors.down, module, exists=weights.has(name))
@@ -49,6 +51,9 @@ def read_lora(folder: Path, checkpoint: Checkpoint) -> Lora:
             raise misfit(factors.down, "is given twice, under two spellings of its name")
         outputs, inputs = sum(part.shape[0] for part in modules[name]), modules[name][0].shape[1]
         _check(peft, module, *((inputs, outputs) if name == embedding else (outputs, inputs)))
+    if not spelled:
+        module, factors = next(iter(peft.factors.items()))
+        raise _unplaced(factors.down, module, exists=True)
     _check_complete(peft, layers, spelled, f"{weights.prefix}{weights.LAYERS}.")
     for module, copy in peft.copies.items():
         if (name := weights.respelled(f"{module}.weight")) not in ends:

@@ -36,6 +36,7 @@ class Weights:
     EMBEDDING: ClassVar[str] = "embed_tokens"
     LAYERS: ClassVar[str] = "layers"
     FINAL_NORM: ClassVar[str] = "norm"
+    NEVER_RUN: ClassVar[frozenset[str]] = frozenset()  # modules whose adapters change no answer
     EXPERT_PARTS: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
 
     def __init__(self, arch: Architecture, checkpoint: Checkpoint) -> None:
