@@ -100,7 +100,7 @@ def _up_panels(up: npt.NDArray[np.float16], used: npt.NDArray[np.bool_]) -> Arra
     turns, units = np.arange(count // 2), count // 2
     unit = turns // 2 + turns % 2 * -(-units // 2)
     order = np.stack([unit, unit + units], axis=1).reshape(-1)
-    kept = used.reshape(count, _LANES, ranks).any(axis=1)[order]  # a run, since parts are in order
+    kept = used.reshape(count, _LANES, ranks)[order].max(axis=1)  # a run, since parts are in order
     lengths, begins = kept.sum(axis=1), kept.argmax(axis=1)
     panels = np.zeros(count, [("offset", "u4"), ("begin", "u2"), ("end", "u2")])
     panels["offset"][order] = lengths.cumsum() - lengths
