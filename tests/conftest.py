@@ -1,7 +1,6 @@
 """Fixtures that every test folder shares."""
 
 import os
-import os
 from collections.abc import Iterator
 from pathlib import Path
 

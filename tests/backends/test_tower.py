@@ -137,7 +137,10 @@ def test_rows_depend_on_the_tile_alone(folder, tier, quantization, monkeypatch):
 def test_embedded_rows_stand_for_tokens_in_any_chunks_and_company(folder):
     tokens, other = random_tokens(70, seed=1), random_tokens(9, seed=2)
     with load(folder) as runner:
-        embedded = [Embedded(3, encode_tile(runner, TILE)), Embedded(30, encode_tile(runner, OTHER))]
+        embedded = [
+            Embedded(3, encode_tile(runner, TILE)),
+            Embedded(30, encode_tile(runner, OTHER)),
+        ]
 
         def answer(tokens, embedded, chunk):
             for start in range(0, 70, chunk):

@@ -4,11 +4,13 @@ import base64
 import functools
 import io
 import random
+import shutil
 import subprocess
 import wave
 
 import av
 import numpy as np
+import pytest
 from PIL import Image, ImageDraw
 
 VIDEO_CODECS = {"mp4": "libx264", "mov": "libx264", "webm": "libvpx-vp9", "avi": "mpeg4"}
@@ -96,7 +98,9 @@ def video(
 def speech(
     text="The quick brown fox jumps over the lazy dog.", voice="en-us", words_per_minute=150
 ):
-    """Read-only float32 at 16 kHz. It needs the espeak-ng program."""
+    """Read-only float32 at 16 kHz."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
     command = ["espeak-ng", "--stdout", "--stdin", "-v", voice, "-s", str(words_per_minute)]
     spoken = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
     with wave.open(io.BytesIO(spoken)) as file:

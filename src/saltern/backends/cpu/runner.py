@@ -127,7 +127,7 @@ class CpuRunner:
         for position, rows in piece.embedded:
             first, count = position - piece.start, len(rows)
             form = (rows.dtype, rows.shape[1:], rows.strides[1:])
-            if form != (np.float32, (self._hidden,), (4,)):
+            if form != (np.dtype(np.float32), (self._hidden,), (4,)):
                 raise EngineError(f"Embedded rows must each be {self._hidden} adjacent float32s.")
             if not 0 <= first <= len(addresses) - count:
                 raise EngineError("Embedded rows must lie within their slice.")
