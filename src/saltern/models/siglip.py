@@ -1,6 +1,6 @@
 """SigLIP's vision transformer, on one square tile of uint8 RGB, [height, width, 3]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -99,18 +99,23 @@ def assemble_siglip(arch: VisionArchitecture, weights: Weights, prefix: str) -> 
         weight, bias = (tensor(f"{name}.{part}", hidden) for part in ("weight", "bias"))
         return LayerNorm(weight, bias, arch.epsilon)
 
+    def matrix(outputs: dict[str, int], inputs: int) -> Matrix:
+        """A tower waits for arithmetic, not for memory, so its fewest bits would buy no speed."""
+        whole = weights.matrix(outputs, inputs, bias=True)
+        return replace(whole, fragile=whole.parts)
+
     def layer(name: str) -> tuple[SelfAttention, PlainFeedForward]:
         qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
         attend = SelfAttention(
             norm=norm(f"{name}.layer_norm1"),
-            qkv=last_is_fragile(weights.matrix(qkv, hidden, bias=True)),
+            qkv=matrix(qkv, hidden),
             attention=attention,
-            output=weights.matrix({f"{name}.self_attn.out_proj": hidden}, hidden, bias=True),
+            output=matrix({f"{name}.self_attn.out_proj": hidden}, hidden),
         )
         return attend, PlainFeedForward(
             norm=norm(f"{name}.layer_norm2"),
-            up=weights.matrix({f"{name}.mlp.fc1": arch.inner}, hidden, bias=True),
-            down=weights.matrix({f"{name}.mlp.fc2": hidden}, arch.inner, bias=True),
+            up=matrix({f"{name}.mlp.fc1": arch.inner}, hidden),
+            down=matrix({f"{name}.mlp.fc2": hidden}, arch.inner),
             activation=arch.activation,
         )
 
