@@ -3,15 +3,16 @@
 import asyncio
 import os
 import signal
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
 
 import httpx
 import numpy as np
 import pytest
 
-from saltern import LLM, InvalidRequest, Router, SamplingParams
+from saltern import LLM, InvalidRequest, Overloaded, Router, SamplingParams
 from saltern.contracts.openengine import schema
+from saltern.formats.media.reader import MediaReader
 from saltern.frontends.grpc import GrpcServer
 from saltern.frontends.http import ServerContext
 from saltern.frontends.transcription import Transcription
@@ -58,6 +59,17 @@ def test_recordings_share_steps_and_change_nothing_of_each_other(babbler, tmp_pa
     forms = [path, str(path), path.read_bytes(), samples.data_url(path.read_bytes())]
     for transcript in babbler.transcribe(forms, **settings):
         assert transcript.segments == alone[0].segments != alone[1].segments
+
+
+def test_a_list_waits_for_room_for_its_decoded_audio(babbler, monkeypatch):
+    files = [wav(noise(1, seed)) for seed in range(3)]
+    expected = babbler.transcribe(files, fallback=False)
+    with closing(MediaReader(max_held_audio_bytes=100_000)) as reader:  # one second fits
+        monkeypatch.setattr(LLM, "served", replace(babbler.served, reader=reader))
+        transcripts = babbler.transcribe(files, fallback=False)
+        assert [each.segments for each in transcripts] == [each.segments for each in expected]
+        with pytest.raises(Overloaded):  # no wait would help
+            babbler.transcribe([files[0], wav(noise(2))], fallback=False)
 
 
 @pytest.mark.parametrize(

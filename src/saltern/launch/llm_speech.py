@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.errors import InvalidRequest, Overloaded
 from saltern.contracts.limits import MAX_AUDIO_S
 from saltern.frontends.served import ServedModel
 from saltern.frontends.tasks import all_of
@@ -30,12 +30,31 @@ async def transcribe_all(
 ) -> list[Transcript]:
     """A file is decoded only when its turn comes. The call waits, however long the queue is."""
     places = asyncio.Semaphore(model.info.max_num_seqs)
+    decoding, ended, running = asyncio.Lock(), asyncio.Event(), set[int]()
+
+    async def decoded(index: int) -> Samples:
+        """Long recordings can fill the room for decoded audio, and then the next waits for one."""
+        read = partial(_samples, model, recordings[index], f"audio[{index}]")
+        async with decoding:
+            while True:
+                ended.clear()
+                try:
+                    samples = await model.reader.run(read)
+                except Overloaded:
+                    if not (running or ended.is_set()):
+                        raise
+                    await ended.wait()
+                else:
+                    running.add(index)
+                    return samples
 
     async def one(index: int, work: Transcription) -> Transcript:
         work.job = replace(work.job, request=replace(work.job.request, admitted=True))
-        read = partial(_samples, model, recordings[index], f"audio[{index}]")
         async with places:
-            return await work.complete(await model.reader.run(read))
+            transcript = await work.complete(await decoded(index))
+        running.remove(index)
+        ended.set()
+        return transcript
 
     return await all_of(one(index, work) for index, work in enumerate(works))
 
