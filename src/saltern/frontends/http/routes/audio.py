@@ -42,6 +42,10 @@ class AudioBody(CallFields):
         "keywords": (),
         "known_speaker_names": (),
         "known_speaker_references": (),
+        # The routes for text take these.
+        "logit_bias": (),
+        "max_tokens": (),
+        "stop": (),
         # The rest are vLLM's.
         "hotwords": (),
         "length_penalty": ("1", "1.0"),
