@@ -1,12 +1,14 @@
 """`LLM`: a model for a Python program, in its own process or in a worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.adapters import Adapters
@@ -19,6 +21,7 @@ from saltern.launch.llm_arguments import as_batch, as_tenant, holds, new_id, spr
 from saltern.launch.llm_controls import Controls
 from saltern.launch.llm_encoding import Encoding
 from saltern.launch.llm_speech import Audio, transcribe_all
+from saltern.launch.llm_waves import in_waves
 from saltern.launch.snapshots import snapshots
 from saltern.text.conversation import Conversation
 from saltern.text.speech.transcript import Transcript
@@ -54,7 +57,7 @@ class LLM(Encoding, Controls):
             self._completion_job(prompt, each, cache_salt, tenant, priority, stream=False)
             for prompt, each in zip(batch, spread(params, len(batch)), strict=True)
         ]
-        return self._complete(jobs, adapter)
+        return self._complete([jobs], adapter)
 
     def chat(
         self,
@@ -80,7 +83,7 @@ class LLM(Encoding, Controls):
         """Answer one conversation or a list of them. Always returns a list."""
         self._check_generator()
         batch = as_batch(messages, "messages", single=not holds(messages, list, tuple))
-        jobs, owner = [], as_tenant(tenant)
+        makers, owner = [], as_tenant(tenant)
         served = self.served.within(None if owner is None else owner.name, cache_salt)
         for history, each in zip(batch, spread(params, len(batch)), strict=True):
             conversation = Conversation(
@@ -97,7 +100,8 @@ class LLM(Encoding, Controls):
                 mm_processor_kwargs=mm_processor_kwargs,
                 media_io_kwargs=media_io_kwargs,
             )
-            job = served.prepare_chat(
+            make = partial(
+                served.prepare_chat,
                 conversation,
                 each,
                 request_id=new_id(),
@@ -105,8 +109,9 @@ class LLM(Encoding, Controls):
                 tenant=owner,
                 priority=priority,
             )
-            jobs.append(job)
-        return self._complete(jobs, adapter)
+            makers.append(make)
+        most_tile_bytes = served.vision.max_tile_bytes if served.vision else 0
+        return self._complete(in_waves(makers, most_tile_bytes), adapter)
 
     async def generate_async(
         self,
@@ -127,8 +132,8 @@ class LLM(Encoding, Controls):
         job = await asyncio.to_thread(
             self._completion_job, prompt, each, cache_salt, tenant, priority, stream=True
         )
-        with self._adapted([job], adapter) as (job,):
-            async with aclosing(snapshots(self.served.stream(job))) as outputs:
+        with Adapters(self.served).held(adapter, "adapter") as held:
+            async with aclosing(snapshots(self.served.stream(_adapted(job, held)))) as outputs:
                 async for output in outputs:
                     yield output
 
@@ -168,17 +173,14 @@ class LLM(Encoding, Controls):
         ]
         return run_blocking(transcribe_all(self.served, batch, works))
 
-    def _complete(self, jobs: Sequence[Job], adapter: str | None) -> list[RequestOutput]:
+    def _complete(self, waves: Iterable[list[Job]], adapter: str | None) -> list[RequestOutput]:
         """A call that blocks waits its turn, however long the queue is."""
-        with self._adapted(jobs, adapter) as adapted:
-            return run_blocking(Batch(self.served, adapted, admitted=True).complete())
-
-    @contextmanager
-    def _adapted(self, jobs: Sequence[Job], name: str | None) -> Iterator[Sequence[Job]]:
-        with Adapters(self.served).held(name, "adapter") as adapter:
-            if adapter is not None:
-                jobs = [replace(job, request=replace(job.request, adapter=adapter)) for job in jobs]
-            yield jobs
+        results = []
+        with Adapters(self.served).held(adapter, "adapter") as held:
+            for jobs in waves:
+                batch = Batch(self.served, [_adapted(job, held) for job in jobs], admitted=True)
+                results += run_blocking(batch.complete())
+        return results
 
     def _completion_job(
         self,
@@ -200,3 +202,7 @@ class LLM(Encoding, Controls):
             stream=stream,
             default_max_tokens=PLAIN_PROMPT_MAX_TOKENS,
         )
+
+
+def _adapted(job: Job, adapter: Adapter | None) -> Job:
+    return job if adapter is None else replace(job, request=replace(job.request, adapter=adapter))
