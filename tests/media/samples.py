@@ -94,6 +94,18 @@ def video(
     return file.getvalue()
 
 
+def two_frames_apart(gap_s):
+    """Matroska holds times that no encoder takes."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="matroska") as output:
+        stream = output.add_stream("mjpeg", rate=1, width=32, height=32, pix_fmt="yuvj420p")
+        for time_s in (0, gap_s):
+            (packet,) = stream.encode(av.VideoFrame.from_image(solid("red", (32, 32))))
+            packet.pts = packet.dts = time_s
+            output.mux(packet)
+    return file.getvalue()
+
+
 @functools.cache
 def speech(
     text="The quick brown fox jumps over the lazy dog.", voice="en-us", words_per_minute=150

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import anthropic
 import numpy as np
@@ -16,6 +17,7 @@ from safetensors.numpy import save
 from saltern import LLM, SamplingParams
 from saltern.contracts.errors import InvalidOption, InvalidRequest
 from saltern.contracts.openengine import schema
+from saltern.frontends.batch import Batch
 from tests.fleet.nodes import NAME, Fleet
 from tests.grpc_api.client import Client, Code, refused
 from tests.http.serving import CHAT, MESSAGES, RESPONSES, serve
@@ -210,7 +212,8 @@ def test_detail_and_the_frame_count_are_options(server, nodes):
     whole = {"mm_processor_kwargs": {"do_image_splitting": False}}
     assert tiles(server, user(image(URLS[0], detail="low"))) == 1
     assert tiles(server, user(image(URLS[0])), **whole) == 1
-    assert tiles(server, user(image(URLS[0], detail="high")), **whole) == 5
+    for detail in ("high", "original"):
+        assert tiles(server, user(image(URLS[0], detail=detail)), **whole) == 5
 
     movie = user(video(samples.data_url(MOVIE, "video/mp4")), text("Describe."))
     three = {"media_io_kwargs": {"video": {"num_frames": 3}}}
@@ -237,7 +240,8 @@ def test_a_bad_part_is_a_400_that_names_it(server):
         (image("data:image/png;base64,@@@@"), "base64"),
         (image("http://not-listed.invalid/a.png"), "--allowed-media-domains"),
         (video(samples.data_url(MOVIE[:200])), ""),
-        (image(URLS[0], detail="original"), "detail"),
+        (image(URLS[0], detail="best"), "detail"),
+        (video(samples.data_url(samples.two_frames_apart(10**14))), "frames span 2e+14 s"),
         (image(URLS[0], detail=["low"]), "detail"),
         (video(URLS[0]) | {"detail": "high"}, "never split"),
         (image(URLS[0]) | {"uuid": 7}, "uuid"),
@@ -253,6 +257,10 @@ def test_a_bad_part_is_a_400_that_names_it(server):
     result = {"type": "tool_result", "tool_use_id": "1", "content": [block(FILES[0][:99])]}
     assert "messages[0].content[0].content[0]" in refusal(server, MESSAGES, messages=user(result))
     assert "one <image> for each" in refusal(server, "/generate", prompt=RAW, image_data=URLS[0])
+    ollama = [{"role": "user", "content": "What is it?", "images": URLS}]
+    assert refusal(server, messages=ollama).startswith("messages[0].images")
+    for name in ("multi_modal_data", "video_data", "audio_data"):
+        assert name in refusal(server, "/generate", prompt="Hi", **{name: {"image": URLS[0]}})
     assert "needs input_ids" in refusal(server, messages=TWO, image_data=URLS)
     assert "content[0]" in refusal(server, messages=TWO, do_preprocess=False)
     for name, value in [
@@ -358,6 +366,26 @@ def test_llm_chat_takes_objects_and_paths_but_no_path_as_text(
         ):
             llm.chat(TWO)
         assert llm.chat(user(text("Hi")), greedy)[0].finished
+
+
+def test_llm_chat_holds_one_wave_of_tiles_and_checks_all_first(folder, monkeypatch):
+    conversations = [user(colour(name)) for name in ("red", "blue", "green", "gold", "pink")]
+    conversations.insert(3, user(text("Hi")))
+    greedy, waves = SamplingParams(max_tokens=2, temperature=0, logprobs=0), []
+
+    def noted(model, jobs, **settings):
+        waves.append(len(jobs))
+        return Batch(model, jobs, **settings)
+
+    monkeypatch.setattr("saltern.launch.llm.Batch", noted)
+    with LLM(folder, threads=1, image_detail="low") as llm:
+        expected = [each.outputs[0].logprobs for each in llm.chat(conversations, greedy)]
+        two_tiles = replace(llm.served.vision, max_tile_bytes=2 * llm.served.info.media.tile_bytes)
+        monkeypatch.setattr(LLM, "served", replace(llm.served, vision=two_tiles))
+        assert [each.outputs[0].logprobs for each in llm.chat(conversations, greedy)] == expected
+        with pytest.raises(InvalidRequest, match="damaged"):
+            llm.chat([*conversations, user(image(HALF))], greedy)
+    assert waves == [6, 2, 3, 1]
 
 
 def test_a_text_model_refuses_an_image_of_any_size_by_name(tiny_model):

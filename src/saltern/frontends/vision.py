@@ -25,6 +25,8 @@ from saltern.text.vision.parts import MediaPart
 from saltern.text.vision.registry import Processor
 from saltern.text.vision.slots import Slots
 
+_LONGEST_VIDEO_S = 10**10  # centuries: only a damaged timestamp gives more
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _File:
@@ -149,6 +151,8 @@ class Vision:
         else:
             with self.reader.video(data, part=part.where) as video:
                 facts = (video.width, video.height), video.frame_count, video.fps, video.duration_s
+            if video.duration_s > _LONGEST_VIDEO_S:
+                raise part.refusal(f"is damaged: its frames span {video.duration_s:.3g} s")
             layout = self.processor.lay_out_video(*facts, choices)
         return _File(part=part, layout=layout, tiles=partial(self._cut, part, data, layout, key))
 

@@ -71,6 +71,8 @@ def _read_message(entry: object, where: str) -> Message:
     for field in ("audio", "function_call"):
         if field in message:
             raise _invalid(f"{where}.{field} is not supported")
+    if message.get("images"):  # Ollama's
+        raise _invalid(f"{where}.images is not supported: an image is a part of the content")
     content = _read_content(message.get("content", ""), f"{where}.content")
     refusal = _read_content(message.pop("refusal", ""), f"{where}.refusal")
     message["content"] = "\n".join(filter(None, [content, refusal]))

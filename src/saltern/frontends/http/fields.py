@@ -67,6 +67,7 @@ class SamplingFields(CallFields, StructuredFields):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
+        "multi_modal_data": ({},),
         "prompt_embeds": (),
         "repetition_detection": (),
         "structural_tag": (),
@@ -79,6 +80,9 @@ class SamplingFields(CallFields, StructuredFields):
         "preserve_cache": (False,),
         "return_routed_experts": (False,),
         "with_cache": (False,),
+        # SGLang's
+        "audio_data": ([],),
+        "video_data": ([],),
     }
 
     @property

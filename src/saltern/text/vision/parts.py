@@ -26,7 +26,7 @@ class MediaPart:
 
     def __post_init__(self) -> None:
         if self.detail not in DETAILS:
-            raise self.refusal("must have a detail of auto, low or high")
+            raise self.refusal("must have a detail of auto, low, high or original")
         if (self.modality, self.detail) == ("video", "high"):
             raise self.refusal("cannot have a detail of high, since frames are never split")
         if self.uuid is not None and not is_uuid(self.uuid):
@@ -66,7 +66,7 @@ def read_part(part: Mapping[str, Any], where: str) -> MediaPart:
         modality=modality,
         source=source,
         where=where,
-        detail="auto" if detail is None else detail,
+        detail="auto" if detail is None else "high" if detail == "original" else detail,
         uuid=part.get("uuid"),
     )
 
