@@ -99,8 +99,9 @@ class Runtime:
 
 
 def _rows_at(address: int, count: int, width: int) -> npt.NDArray[np.float32]:
-    floats = (ctypes.c_float * (count * abi.padded(width))).from_address(address)
-    return np.frombuffer(memoryview(floats), np.float32).reshape(count, -1)[:, :width]
+    stride = abi.padded(width)
+    floats = (ctypes.c_float * (count * stride)).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(count, stride)[:, :width]
 
 
 def check_status(status: int, subject: str) -> None:
