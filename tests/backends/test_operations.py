@@ -10,6 +10,7 @@ from tests.backends.driving import load, mirrored, random_tokens, run_alone
 from tests.backends.motley import SETTINGS, Formulas, Motley
 
 ROUNDING = 0.05  # the most that fixed point moves a logit; the mean is near 0.001
+FIXED_POINT = {"arithmetic": "portable"}  # one tier would round the activations to BF16 instead
 
 
 def largest_error(runner, model, tokens):
@@ -21,7 +22,7 @@ def largest_error(runner, model, tokens):
 
 
 def test_each_operation_follows_its_formula(motley, tier):
-    with load(motley) as runner:
+    with load(motley, **FIXED_POINT) as runner:
         assert largest_error(runner, motley, random_tokens(600, seed=1)) < ROUNDING
 
 
@@ -29,7 +30,7 @@ def test_each_operation_follows_its_formula(motley, tier):
 def test_each_setting_changes_the_result_and_the_fingerprint(motley, name):
     changed = Motley(motley.tensors, **{name: SETTINGS[name] / 2})
     tokens = random_tokens(60, seed=2)
-    with load(motley) as before, load(changed) as after:
+    with load(motley, **FIXED_POINT) as before, load(changed, **FIXED_POINT) as after:
         assert before.fingerprint != after.fingerprint
         assert largest_error(after, changed, tokens) < ROUNDING
         assert largest_error(before, changed, tokens) > 10 * ROUNDING
