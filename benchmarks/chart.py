@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.contenders import CONTENDERS
 from benchmarks.results import DEFAULT_FILE, Results, latest_runs
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import WORKLOADS
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import WORKLOADS
 
 # Middle tones on no background, so that one file serves light and dark pages.
 _INK = "#737d89"

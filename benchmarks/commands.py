@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from saltern.formats.hub import find_model
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 CACHE = Path.home() / ".cache" / "saltern-bench"
 

@@ -16,8 +16,8 @@ from benchmarks.contenders import CONTENDERS, LLAMA_CPP, OURS, QUANTIZATIONS, Co
 from benchmarks.results import DEFAULT_FILE, Results, latest_runs
 from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import WARM_UP, WORKLOADS
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
 
 _LAG = 1.3
 

@@ -9,8 +9,8 @@ from benchmarks import llama_cpp, openvino_peer, vllm_peer
 from benchmarks.gguf_export import gguf_file
 from benchmarks.piped import piped
 from benchmarks.process import running, serve_on_cpu
-from saltern.launch.timing import Target, time_workload
-from saltern.launch.workloads import Workload
+from saltern.launch.commands.bench.timing import Target, time_workload
+from saltern.launch.commands.bench.workloads import Workload
 
 OURS, LLAMA_CPP, OPENVINO, VLLM = "saltern", "llama.cpp", "OpenVINO", "vLLM"
 QUANTIZATIONS = {16: "none", 8: "int8", 4: "int4"}

@@ -16,7 +16,7 @@ from benchmarks.arguments import count
 from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _PLAIN, _WRITING = "cold, without a disk", "cold, writing to disk"
 _WARM, _DROPPED = "from disk, page cache warm", "from disk, pages dropped"

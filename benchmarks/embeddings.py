@@ -25,7 +25,7 @@ from saltern import LLM
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _MODEL, _GRAPH = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 _PACKAGES = ("torch==2.13.0", "sentence-transformers==6.3.0", "onnxruntime==1.32.0")

@@ -32,15 +32,15 @@ from benchmarks.split import describe
 from saltern import LLM, SalternError, SamplingParams
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.governor import Governor
-from saltern.engine.index import Entry, PrefixIndex
+from saltern.engine.kv.governor import Governor
+from saltern.engine.kv.index import Entry, PrefixIndex
 from saltern.engine.local import LocalEngine
 from saltern.frontends.http import ServerContext, create_app
-from saltern.launch.timing import BenchError, Target, time_workload
-from saltern.launch.workloads import WARM_UP, WORKLOADS
-from saltern.transport.client import SocketEngine
-from saltern.transport.messages import pack_reply
-from saltern.transport.server import EngineServer
+from saltern.launch.commands.bench.timing import BenchError, Target, time_workload
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
+from saltern.transport.unix.client import SocketEngine
+from saltern.transport.unix.messages import pack_reply
+from saltern.transport.unix.server import EngineServer
 
 _BATCH = WORKLOADS["batch"]
 _ANY_PORT = "tcp://127.0.0.1:0"

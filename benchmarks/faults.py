@@ -22,7 +22,7 @@ from benchmarks.arguments import count
 from benchmarks.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _POLL_S = 0.01
 _PATIENCE_S = 300

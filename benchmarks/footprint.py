@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.process import running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.timing import Target, time_workload
-from saltern.launch.workloads import WORKLOADS
+from saltern.launch.commands.bench.timing import Target, time_workload
+from saltern.launch.commands.bench.workloads import WORKLOADS
 
 _MIB = 2**20
 _STARTS = 3

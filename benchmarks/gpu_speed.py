@@ -9,7 +9,7 @@ from benchmarks import transformers_peer
 from benchmarks.contenders import OURS, VLLM, Setup, Timer, over_http, saltern_command
 from benchmarks.gpu_checks import CONTEXT, Finding, Subject
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.launch.workloads import WORKLOADS
+from saltern.launch.commands.bench.workloads import WORKLOADS
 from saltern.models.registry import build_model
 
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**26}  # more than the caches hold

@@ -20,7 +20,7 @@ from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model
 from saltern.formats.json_file import read_json
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _QUESTIONS = ("Describe this image.", "Which colour takes up most of it, and where is that?")
 _SIZE = (1024, 768)

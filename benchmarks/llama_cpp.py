@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.commands import CACHE, run
 from saltern.backends.machine import usable_cpus
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _HOME = CACHE / "llama.cpp"
 # The Python binding's sdist is a fixed release of llama.cpp's source that pip can fetch.

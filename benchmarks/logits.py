@@ -12,7 +12,7 @@ import numpy.typing as npt
 from benchmarks import llama_cpp
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity, Slice
 from saltern.contracts.progress import no_progress
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 Windows = npt.NDArray[np.int32]  # [windows, positions]
 Logits = npt.NDArray[np.float32]  # [positions, vocabulary], for one window

@@ -24,8 +24,8 @@ from saltern.backends.machine import cpu_name
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
 from saltern.formats.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import WARM_UP, WORKLOADS, Workload
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS, Workload
 
 
 def write_adapter(folder: Path, model: str, rank: int, seed: int) -> Path:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import Workload
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import Workload
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NNCF_CI": "1", "CI": "true"}
 

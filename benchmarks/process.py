@@ -15,7 +15,7 @@ from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
 
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _HOST = "127.0.0.1"
 _START_S = 900  # a first start may download and pack a model

@@ -28,7 +28,7 @@ from saltern.backends.cpu.backend import CpuBackend
 from saltern.contracts.errors import SalternError
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 from saltern.models.registry import build_model
 from saltern.text.tokenizer import Tokenizer
 

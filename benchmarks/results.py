@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.commands import CACHE
 from benchmarks.contenders import OURS, Contender, Setup
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 DEFAULT_FILE = CACHE / "results.jsonl"
 

@@ -17,7 +17,7 @@ from benchmarks.arguments import count
 from benchmarks.process import Server, running, serve_on_cpu
 from benchmarks.streams import complete, random_request
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK = 16

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.contenders import Setup, saltern_command
 from benchmarks.process import Server, running
 from benchmarks.streams import Reply, complete, random_request
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _PASSAGE = (
     "Every spring, Martha opens the sluice gates and lets the tide into the shallow ponds behind "

@@ -13,8 +13,8 @@ from benchmarks.arguments import common_parser, count
 from benchmarks.contenders import Setup, saltern_command
 from benchmarks.process import running
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import Target, time_workload
-from saltern.launch.workloads import WARM_UP, WORKLOADS
+from saltern.launch.commands.bench.timing import Target, time_workload
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
 
 
 def describe(ratios: Sequence[float]) -> str:

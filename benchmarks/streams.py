@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.process import Server
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import Workload
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import Workload
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

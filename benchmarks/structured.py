@@ -16,7 +16,7 @@ from benchmarks.contenders import Setup, saltern_command
 from benchmarks.process import Server, running
 from benchmarks.streams import complete, events, random_request
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _NEW_TOKENS = 128
 _BATCH = 16

@@ -23,8 +23,8 @@ from benchmarks.arguments import count
 from benchmarks.process import Server, running, serve_on_cpu
 from benchmarks.streams import Reply, complete, random_request
 from saltern.contracts.errors import SalternError
-from saltern.launch.timing import BenchError
-from saltern.launch.workloads import Workload
+from saltern.launch.commands.bench.timing import BenchError
+from saltern.launch.commands.bench.workloads import Workload
 
 MOST_SLOWDOWN = 2.0
 

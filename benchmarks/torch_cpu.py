@@ -16,7 +16,7 @@ from benchmarks.contenders import Setup, Timer, over_http, saltern_command
 from saltern.backends.machine import cpu_name, usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.workloads import WARM_UP, WORKLOADS, Workload
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS, Workload
 
 _TRIAL = Workload(requests=16, prompt_tokens=8, new_tokens=8)  # a sixteenth of `batch`
 _LAG = 1.3

@@ -27,7 +27,7 @@ from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model
 from saltern.formats.media.reader import MediaReader
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 _PACKAGES = ("torch==2.13.0", "transformers==5.27.1", "faster-whisper==1.2.1")
 _REFERENCE = "transformers, float32"

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 from benchmarks.piped import piped
 from saltern.formats.hub import find_model
-from saltern.launch.workloads import Workload
+from saltern.launch.commands.bench.workloads import Workload
 
 DTYPES = ("float32", "bfloat16", "float16")
 

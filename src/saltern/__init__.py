@@ -14,7 +14,7 @@ _HOMES = {
     "Health": "saltern.contracts.client",
     "InvalidOption": "saltern.contracts.errors",
     "InvalidRequest": "saltern.contracts.errors",
-    "LLM": "saltern.launch.llm",
+    "LLM": "saltern.launch.library.llm",
     "Load": "saltern.contracts.client",
     "Logprob": "saltern.frontends.outputs",
     "ModelError": "saltern.contracts.errors",
@@ -22,8 +22,8 @@ _HOMES = {
     "PromptReport": "saltern.contracts.request",
     "Request": "saltern.contracts.request",
     "RequestOutput": "saltern.frontends.outputs",
-    "ResourceGovernor": "saltern.launch.governor",
-    "Router": "saltern.launch.router",
+    "ResourceGovernor": "saltern.launch.library.governor",
+    "Router": "saltern.launch.library.router",
     "SalternError": "saltern.contracts.errors",
     "Sampling": "saltern.contracts.request",
     "SamplingParams": "saltern.contracts.sampling",
@@ -91,9 +91,9 @@ if TYPE_CHECKING:
     from saltern.contracts.structured import StructuredOutputs
     from saltern.contracts.tenancy import Tenant
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
-    from saltern.launch.governor import ResourceGovernor
-    from saltern.launch.llm import LLM
-    from saltern.launch.router import Router
+    from saltern.launch.library.governor import ResourceGovernor
+    from saltern.launch.library.llm import LLM
+    from saltern.launch.library.router import Router
     from saltern.text.speech.transcript import Segment, Transcript
 
     __version__: str

@@ -8,7 +8,7 @@ from benchmarks.gpu_checks import Finding
 from saltern.backends.torch.packed import is_exact
 from saltern.backends.torch.plain import PlainKernels
 from saltern.contracts.errors import InvalidOption
-from saltern.launch.workloads import WARM_UP
+from saltern.launch.commands.bench.workloads import WARM_UP
 
 
 def run(model, capsys, *parts):

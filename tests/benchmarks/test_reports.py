@@ -11,7 +11,7 @@ from benchmarks.compare import lags
 from benchmarks.contenders import CONTENDERS, Setup
 from benchmarks.quality import judge, spread_windows
 from benchmarks.results import Results, latest_runs
-from saltern.launch.timing import BenchError
+from saltern.launch.commands.bench.timing import BenchError
 
 SETUP = Setup(model="a<b", threads=2)
 BY_NAME = {contender.name: contender for contender in CONTENDERS}

@@ -100,7 +100,7 @@ class Worker(Process):
         return int(self.wait_for(lambda: re.search(r"\(worker (\d+),", self.log))[1])
 
     def signal_engine(self, number: int) -> None:
-        os.kill(next(pid for pid in self.pids() if "launch.worker" in command_line(pid)), number)
+        os.kill(next(pid for pid in self.pids() if "processes.worker" in command_line(pid)), number)
 
     def is_idle(self) -> bool:
         names = ("saltern_num_requests_running", "saltern_kv_cache_usage_perc")

@@ -17,9 +17,9 @@ from saltern.contracts.request import (
     SpecDecCounters,
 )
 from saltern.engine.core import Engine
+from saltern.engine.kv.windows import span
 from saltern.engine.memory import plan_memory
-from saltern.engine.windows import span
-from saltern.launch.wiring import open_disk, open_fleet
+from saltern.launch.assembly.wiring import open_disk, open_fleet
 from tests.engine.clock import Clock, cheap_rows
 
 EOS = 2

@@ -10,8 +10,8 @@ from saltern.contracts.openengine import schema
 from saltern.frontends.dynamo.mirror import Mirror as DynamoMirror
 from saltern.frontends.grpc.events import batches
 from saltern.frontends.kv_json import event_json
-from saltern.transport.kv_batches import pack_batch
 from saltern.transport.routing.index import CacheView, Prompt
+from saltern.transport.zeromq.batches import pack_batch
 from tests.engine.onlooker import SHAPE
 
 SIZE = 16

@@ -3,8 +3,8 @@
 import pytest
 
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.blocks import BlockPool
-from saltern.engine.index import Entry
+from saltern.engine.kv.blocks import BlockPool
+from saltern.engine.kv.index import Entry
 from tests.engine.rig import make_prompt, make_request
 from tests.engine.targets import FAMILIES
 

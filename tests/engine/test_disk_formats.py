@@ -11,7 +11,7 @@ from saltern.contracts.adapters import Adapter
 from saltern.contracts.cache_commands import GetUsage
 from saltern.contracts.extras import Extras, mark_of
 from saltern.contracts.tenancy import Tenant
-from saltern.launch import wiring
+from saltern.launch.assembly import wiring
 from tests.engine.onlooker import SHAPE, SeeingRig, showing
 from tests.engine.test_media_cache import cached, stored
 from tests.engine.test_mirror import call

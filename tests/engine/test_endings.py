@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saltern.contracts.request import Sampling, TokenScore
-from saltern.engine.stops import Output, StopRules
+from saltern.engine.recording.stops import Output, StopRules
 from saltern.formats.vocabulary import Vocabulary
 from tests.engine.rig import EOS, make_request
 

@@ -10,7 +10,7 @@ import pytest
 from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
 from saltern.contracts.tenancy import Tenant
-from saltern.engine.queue_bound import QueueBound
+from saltern.engine.scheduling.queue_bound import QueueBound
 from tests.engine.clock import sixteen_bit
 from tests.engine.rig import Answer, make_prompt
 from tests.engine.script import plain_request, scripted_rig

@@ -13,8 +13,8 @@ from saltern.contracts.errors import InvalidRequest, Overloaded
 from saltern.contracts.media import Media, MediaShape, Tile
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.media import feed
-from saltern.engine.queue_bound import QueueBound
-from saltern.engine.timing import LONGEST_PAUSE
+from saltern.engine.scheduling.queue_bound import QueueBound
+from saltern.engine.scheduling.timing import LONGEST_PAUSE
 from tests.engine.clock import sixteen_bit
 from tests.engine.onlooker import SHAPE, SeeingRig, first_logprob, showing
 from tests.engine.script import scripted_rig

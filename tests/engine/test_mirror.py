@@ -11,7 +11,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.cache_commands import Evict, GetUsage, ReadEvents, Reset, Truncate
 from saltern.contracts.kv_events import DISK, MEMORY, Created, Removed, Stored, Updated
 from saltern.contracts.tenancy import Tenant
-from saltern.engine import event_log
+from saltern.engine.kv import event_log
 from tests.engine.rig import make_prompt, make_request
 
 SIZE, BLOCKS = 16, 24

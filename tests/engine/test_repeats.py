@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from saltern.contracts.limits import REPETITION_WINDOW
 from saltern.contracts.request import Sampling
-from saltern.engine.stops import Output, StopRules
+from saltern.engine.recording.stops import Output, StopRules
 from saltern.formats.vocabulary import Vocabulary
 from tests.engine.rig import Answer, make_request
 

@@ -11,7 +11,7 @@ import pytest
 
 from saltern import Router
 from saltern.contracts.options import ProxyOptions, ServerOptions
-from saltern.launch.registering import Registration
+from saltern.launch.listening.registering import Registration
 from saltern.transport.remote import link
 from tests.certificates import make_certificate, needs_openssl
 from tests.engine.rig import Answer, make_prompt, make_request

@@ -9,8 +9,8 @@ import pytest
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_TENANTS
 from saltern.contracts.tenancy import Tenant
-from saltern.frontends.keys import Caller, Keyring
-from saltern.frontends.tenants_file import MAX_FILE_BYTES, TenantsFile
+from saltern.frontends.callers.keys import Caller, Keyring
+from saltern.frontends.callers.tenants_file import MAX_FILE_BYTES, TenantsFile
 
 HEX = hashlib.sha256(b"hush-b").hexdigest()
 PLAIN = f"""# Café

@@ -130,7 +130,7 @@ def test_clients_that_stall_are_dropped(connect, node):
 
 def test_a_frontend_that_is_told_to_leave_finishes_its_calls(connect, node):
     stream = connect("api-key").accepted(request_id="last", **ENDLESS | {"sampling": {}})
-    frontends = [pid for pid in node.pids() if "launch.frontend" in command_line(pid)]
+    frontends = [pid for pid in node.pids() if "processes.frontend" in command_line(pid)]
     for pid in frontends:
         os.kill(pid, signal.SIGTERM)
     assert len(frontends) == 2 and len(collect(stream).ids()) == 500

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_JSON_DEPTH
-from saltern.frontends.http.json_text import Outline
+from saltern.frontends.http.wire.json_text import Outline
 
 texts = st.text('\\"[]{},é', max_size=6)
 documents = st.recursive(

@@ -9,7 +9,7 @@ import pytest
 
 from saltern import LLM
 from saltern.contracts.limits import MAX_BODY_BYTES
-from saltern.frontends.http.json_text import MAX_JSON_OBJECTS, MAX_JSON_VALUES
+from saltern.frontends.http.wire.json_text import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from saltern.text.tokenizer import Tokenizer
 from tests.http.serving import CHAT, COMPLETIONS, CONTEXT, HELLO, JSON, refusal, serve, whole
 

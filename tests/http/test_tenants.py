@@ -17,7 +17,7 @@ from saltern.contracts.client import Health
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http import ServerContext, create_app
-from saltern.frontends.http.pacing import Lanes, Workers
+from saltern.frontends.http.wire.pacing import Lanes, Workers
 from tests.http.serving import (
     CHAT,
     COMPLETIONS,

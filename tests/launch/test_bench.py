@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from saltern.launch.timing import BenchError, Target, time_workload
-from saltern.launch.workloads import WORKLOADS
+from saltern.launch.commands.bench.timing import BenchError, Target, time_workload
+from saltern.launch.commands.bench.workloads import WORKLOADS
 from tests.launch.commands import saltern, serving
 
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from saltern.launch.restarts import FAILURES_IN_A_ROW, KILLS_IN_A_ROW
+from saltern.launch.processes.restarts import FAILURES_IN_A_ROW, KILLS_IN_A_ROW
 from tests.launch.commands import serving, starting
 
 # Python runs this as each process starts. Once it is armed, every engine meets the fault.
@@ -17,7 +17,7 @@ def once_ready(number):
     from saltern.engine.thread import EngineThread
     EngineThread.wait = lambda self: os.kill(os.getpid(), number)
 
-if "saltern.launch.worker" in sys.orig_argv and os.path.exists(__file__ + ".armed"):
+if "saltern.launch.processes.worker" in sys.orig_argv and os.path.exists(__file__ + ".armed"):
     {fault}
 """
 
@@ -52,7 +52,7 @@ def test_a_frontend_that_cannot_be_replaced(tiny_model, tmp_path):
     with serving(folder) as server:
         pids = server.pids()
         (folder / "tokenizer.json").unlink()
-        os.kill(server.child("launch.frontend"), signal.SIGKILL)
+        os.kill(server.child("processes.frontend"), signal.SIGKILL)
 
         reason = last_words(server, pids)
         assert "frontend cannot be replaced" in reason and "tokenizer.json" in reason

@@ -25,7 +25,7 @@ from saltern import (
 from saltern.contracts.kv_events import DISK, MEMORY, KvEvent, Updated
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.kv_json import event_json
-from saltern.transport.kv_batches import pack_batch
+from saltern.transport.zeromq.batches import pack_batch
 from tests.engine.rig import make_prompt
 from tests.kv_readers import Mirror, by_namespace, replay, streaming, subscribing
 from tests.launch.commands import serving, wait_for
@@ -106,7 +106,7 @@ def test_zeromq_gives_the_batches_of_vllm_and_replays_them(llm, monkeypatch):
         llm.generate(PROMPT, ONE, tenant="a", cache_salt="s")
         root, tail = subscriber.until({("a", "s"): 4})
         assert subscriber.mirror.blocks == Mirror().read_json(*llm.get_kv_cache_events()).blocks
-        monkeypatch.setattr("saltern.transport.kv_publisher.HEARTBEAT_S", 0.01)
+        monkeypatch.setattr("saltern.transport.zeromq.publisher.HEARTBEAT_S", 0.01)
         llm.resource_governor.evict(tenant="a", cache_salt="s")
         (removed,) = subscriber.until({})
         assert subscriber.next() == []
@@ -142,7 +142,7 @@ def test_zeromq_gives_the_batches_of_vllm_and_replays_them(llm, monkeypatch):
 
 
 def test_a_late_subscriber_rebuilds_the_cache_from_a_short_history(llm, monkeypatch):
-    monkeypatch.setattr("saltern.transport.kv_batches.REPLAY_BYTES", 3000)
+    monkeypatch.setattr("saltern.transport.zeromq.batches.REPLAY_BYTES", 3000)
     prompts = [list(make_prompt(49, seed)) for seed in range(30)]
     llm.generate(prompts, SamplingParams(max_tokens=20, ignore_eos=True), cache_salt="s")
     for prompt in prompts[:20]:
@@ -195,7 +195,7 @@ def test_an_endpoint_that_others_can_reach_gets_a_warning(tmp_path, caplog):
 
 def test_pyzmq_is_needed_only_when_asked_for(tmp_path):
     program = (
-        "import sys; sys.modules['zmq'] = None; import saltern.launch.worker; "
+        "import sys; sys.modules['zmq'] = None; import saltern.launch.processes.worker; "
         f"saltern.LLM({str(tmp_path)!r}, kv_events_endpoint={ANY_PORT!r})"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from saltern import LLM, InvalidRequest, Request, SamplingParams, StructuredOutputs
-from saltern.transport.messages import RequestWriter
+from saltern.transport.unix.messages import RequestWriter
 
 
 def test_a_worker_refuses_a_broken_grammar_and_resumes_a_good_one(tiny_model):

@@ -12,7 +12,7 @@ from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
-from saltern.launch.doctor import doctor
+from saltern.launch.commands.doctor import doctor
 from saltern.models.registry import build_model
 from tests.http.managing import answer, fresh_answer, ok
 from tests.http.serving import CHAT, COMPLETIONS, HELLO, serve

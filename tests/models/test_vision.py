@@ -14,7 +14,7 @@ from saltern.contracts.errors import InvalidOption, ModelError
 from saltern.contracts.options import EngineOptions, ModelOptions
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
-from saltern.launch.doctor import doctor
+from saltern.launch.commands.doctor import doctor
 from saltern.models.config import Config
 from saltern.models.registry import build_model, check_supported
 from saltern.models.siglip import read_vision

@@ -15,7 +15,7 @@ from saltern.contracts.openengine import schema
 from saltern.formats.media.reader import MediaReader
 from saltern.frontends.grpc import GrpcServer
 from saltern.frontends.http import ServerContext
-from saltern.frontends.transcription import Transcription
+from saltern.frontends.speech.transcription import Transcription
 from saltern.text.speech.whisper import Opening
 from tests.grpc_api.client import Client, Code, refused
 from tests.media import samples

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, WhisperFeatureExtractor, WhisperToken
 from transformers.generation import logits_process
 
 from saltern import ModelError, Segment, Transcript
-from saltern.engine.transcript import allowed_after
+from saltern.engine.recording.transcript import allowed_after
 from saltern.text.speech import pauses
 from saltern.text.speech.languages import NAMES
 from saltern.text.speech.mel import WINDOW, log_mel

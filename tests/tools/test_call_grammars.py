@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from saltern import InvalidRequest, SamplingParams
 from saltern.contracts.limits import MAX_TOOLS
-from saltern.launch.blocking import run_blocking
+from saltern.launch.library.blocking import run_blocking
 from saltern.text.conversation import Conversation
 from tests.tools.families import (
     ASK,

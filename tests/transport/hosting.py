@@ -9,7 +9,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.request import ACCEPTED
 from saltern.engine.thread import EngineThread
-from saltern.transport.server import EngineServer
+from saltern.transport.unix.server import EngineServer
 from tests.engine.rig import Answer
 
 DEADLINE_S = 30

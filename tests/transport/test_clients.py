@@ -23,10 +23,10 @@ from saltern.contracts.errors import (
 from saltern.contracts.request import ACCEPTED
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.local import LocalEngine
-from saltern.transport.client import SocketEngine
 from saltern.transport.remote.client import RemoteEngine
 from saltern.transport.resuming import ResumingEngine
 from saltern.transport.routing.client import RoutingEngine
+from saltern.transport.unix.client import SocketEngine
 from tests.engine.rig import Answer, make_request
 from tests.transport.hosting import DEADLINE_S, ROOMY, collect, collect_all, run, until, wait_for
 from tests.transport.remotes import remote_client

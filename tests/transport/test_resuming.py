@@ -11,8 +11,8 @@ import pytest
 
 from saltern.contracts.errors import EngineError, EngineLost
 from saltern.transport.blame import MAX_KILLS
-from saltern.transport.client import SocketEngine
 from saltern.transport.resuming import ResumingEngine
+from saltern.transport.unix.client import SocketEngine
 from tests.engine.rig import Answer, make_prompt, make_request
 from tests.transport.hosting import (
     DEADLINE_S,
@@ -196,7 +196,7 @@ def test_a_socket_server_that_fails_takes_its_engine_with_it(site, alone, monkey
         monkeypatch.undo()
         raise MemoryError
 
-    monkeypatch.setattr("saltern.transport.messages.decode_from_client", fail_once)
+    monkeypatch.setattr("saltern.transport.unix.messages.decode_from_client", fail_once)
 
     assert run(collect(resuming(site), INNOCENTS[0])).exact() == alone(INNOCENTS[0]).exact()
     assert site.deaths == 1

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delivered, Delta, PromptReport, Resume, TokenScore
-from saltern.transport import frames, messages
-from saltern.transport.client import SocketEngine
-from saltern.transport.frames import MAX_FRAME_BYTES, FrameReader, ProtocolError, pack_frame
-from saltern.transport.messages import Abort, Failure, Hello, Submit, Update
 from saltern.transport.resuming import ResumingEngine
+from saltern.transport.unix import frames, messages
+from saltern.transport.unix.client import SocketEngine
+from saltern.transport.unix.frames import MAX_FRAME_BYTES, FrameReader, ProtocolError, pack_frame
+from saltern.transport.unix.messages import Abort, Failure, Hello, Submit, Update
 from tests.damage import allocating_under, damaged, seeded
 from tests.engine.rig import Answer, make_request
 from tests.transport.hosting import (
@@ -206,7 +206,7 @@ def test_lists_that_many_prompts_share_travel_once():
 
 
 def test_a_frontend_that_stops_reading_is_cut_off_and_later_resumes(site, alone, monkeypatch):
-    monkeypatch.setattr("saltern.transport.server.MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr("saltern.transport.unix.server.MAX_UNSENT_BYTES", 1000)
     wordy = make_request(5, n=16, max_tokens=120, logprobs=20)
 
     async def main():

@@ -377,7 +377,7 @@ def test_llm_chat_holds_one_wave_of_tiles_and_checks_all_first(folder, monkeypat
         waves.append(len(jobs))
         return Batch(model, jobs, **settings)
 
-    monkeypatch.setattr("saltern.launch.llm.Batch", noted)
+    monkeypatch.setattr("saltern.launch.library.llm.Batch", noted)
     with LLM(folder, threads=1, image_detail="low") as llm:
         expected = [each.outputs[0].logprobs for each in llm.chat(conversations, greedy)]
         two_tiles = replace(llm.served.vision, max_tile_bytes=2 * llm.served.info.media.tile_bytes)

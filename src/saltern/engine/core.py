@@ -16,27 +16,27 @@ from saltern.contracts.handoff import HandoffCommand
 from saltern.contracts.request import (
     Request,
 )
-from saltern.engine.aborting import last_deltas
-from saltern.engine.cache import KvCache
 from saltern.engine.checks import check_lists, check_request, check_resume
 from saltern.engine.disk.store import Store
-from saltern.engine.drafts import add_drafts
-from saltern.engine.governor import Governor
 from saltern.engine.grammar.guide import Guide
 from saltern.engine.handoff.decode import Decode
 from saltern.engine.handoff.prefill import Prefill
 from saltern.engine.handoff.side import Membership, Side
+from saltern.engine.kv.cache import KvCache
+from saltern.engine.kv.governor import Governor
 from saltern.engine.media.feed import Feed
 from saltern.engine.media.tiles import tiles_of
 from saltern.engine.memory import MemoryPlan
 from saltern.engine.meter import Meter
-from saltern.engine.recorder import Recorder
-from saltern.engine.roster import Event, Roster
-from saltern.engine.rules import Rules
-from saltern.engine.scheduler import Scheduler
+from saltern.engine.operating.aborting import last_deltas
+from saltern.engine.recording.recorder import Recorder
+from saltern.engine.recording.rules import Rules
+from saltern.engine.scheduling.drafts import add_drafts
+from saltern.engine.scheduling.roster import Event, Roster
+from saltern.engine.scheduling.scheduler import Scheduler
+from saltern.engine.scheduling.step import Step
+from saltern.engine.scheduling.timing import StepCost
 from saltern.engine.sequence import Group, Sequence
-from saltern.engine.step import Step
-from saltern.engine.timing import StepCost
 from saltern.formats.vocabulary import Vocabulary
 
 _SLOWEST_STEP = 20  # times what it was expected to take

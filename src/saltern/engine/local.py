@@ -18,7 +18,7 @@ from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow, Salte
 from saltern.contracts.host import News, Work, awaits_verdict
 from saltern.contracts.monitor import Processes, Statistics
 from saltern.contracts.request import ACCEPTED, Delta, Request
-from saltern.engine.editions import Editions
+from saltern.engine.operating.editions import Editions
 from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread
 

@@ -9,8 +9,8 @@ from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_OPEN_TILE_BYTES
 from saltern.contracts.option_kinds import format_size
 from saltern.contracts.options import EngineOptions
-from saltern.engine.blocks import blocks_for
-from saltern.engine.windows import span
+from saltern.engine.kv.blocks import blocks_for
+from saltern.engine.kv.windows import span
 
 logger = logging.getLogger(__name__)
 

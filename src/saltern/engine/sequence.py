@@ -14,12 +14,12 @@ from saltern.contracts.extras import Extras, extras_of
 from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.grammar.program import Cursor
 from saltern.engine.grammar.wire import Mask
-from saltern.engine.hashing import block_hash, root_hash
-from saltern.engine.landing import Landing
+from saltern.engine.kv.hashing import block_hash, root_hash
+from saltern.engine.kv.landing import Landing
 from saltern.engine.media.tiles import Tiles
-from saltern.engine.ngrams import Guesser, Phrases
-from saltern.engine.rules import Rules
-from saltern.engine.stops import Output
+from saltern.engine.recording.rules import Rules
+from saltern.engine.recording.stops import Output
+from saltern.engine.scheduling.ngrams import Guesser, Phrases
 
 Rows = npt.NDArray[np.float32]
 

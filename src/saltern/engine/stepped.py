@@ -8,7 +8,7 @@ from saltern.contracts.board import Board
 from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.host import Item, Work
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.editions import Loaded
+from saltern.engine.operating.editions import Loaded
 
 
 class Open(Protocol):

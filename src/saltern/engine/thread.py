@@ -27,12 +27,12 @@ from saltern.contracts.handoff import AbandonSession, FreeSession
 from saltern.contracts.host import News, Sink, Work
 from saltern.contracts.management import ManagementCommand
 from saltern.contracts.request import Delta, Request
-from saltern.engine.adapters import Slots
-from saltern.engine.editions import Editions
-from saltern.engine.queue_bound import QueueBound
+from saltern.engine.operating.adapters import Slots
+from saltern.engine.operating.editions import Editions
+from saltern.engine.operating.steward import Steward
+from saltern.engine.scheduling.queue_bound import QueueBound
 from saltern.engine.sequence import Group
 from saltern.engine.stepped import Events, Open, Stepped
-from saltern.engine.steward import Steward
 
 logger = logging.getLogger(__name__)
 

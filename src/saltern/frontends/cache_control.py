@@ -23,7 +23,7 @@ from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.read_pace import ReadPace
 from saltern.contracts.sampling import check_token_ids
 from saltern.contracts.tenancy import Namespace
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel
 
 Conversation = Sequence[Mapping[str, Any]]

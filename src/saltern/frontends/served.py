@@ -19,9 +19,9 @@ from saltern.frontends.collector import Collector
 from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.probe import probe
-from saltern.frontends.prompt import Prompt
-from saltern.frontends.prompter import Prompter
-from saltern.frontends.truncation import Truncation
+from saltern.frontends.prompts.prompt import Prompt
+from saltern.frontends.prompts.prompter import Prompter
+from saltern.frontends.prompts.truncation import Truncation
 from saltern.text.conversation import Conversation
 from saltern.text.parsers.markup import ReplyPlan
 from saltern.text.parsers.parser import ReplyParser

@@ -33,7 +33,7 @@ from saltern.contracts.options import (
     RouteOptions,
     ServerOptions,
 )
-from saltern.launch.workloads import WORKLOADS
+from saltern.launch.commands.bench.workloads import WORKLOADS
 
 _INTERRUPTED = 130  # what a shell reports for SIGINT
 
@@ -100,7 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _run(command: str, arguments: dict[str, Any]) -> int:
     if command == "serve":
-        from saltern.launch.serve import serve
+        from saltern.launch.commands.serve import serve
 
         return serve(
             arguments["model"],
@@ -111,7 +111,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ProxyOptions.pick(arguments),
         )
     if command == "route":
-        from saltern.launch.route import route
+        from saltern.launch.commands.route import route
 
         return route(
             arguments["model"],
@@ -120,7 +120,7 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ModelOptions.pick(arguments),
         )
     if command == "dynamo":
-        from saltern.launch.dynamo import dynamo
+        from saltern.launch.commands.dynamo import dynamo
 
         return dynamo(
             arguments["model"],
@@ -131,12 +131,12 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             EngineOptions.pick(arguments),
         )
     if command == "doctor":
-        from saltern.launch.doctor import doctor
+        from saltern.launch.commands.doctor import doctor
 
         return doctor(
             arguments["model"], ModelOptions.pick(arguments), EngineOptions.pick(arguments)
         )
-    from saltern.launch.bench import bench
+    from saltern.launch.commands.bench.command import bench
 
     return bench(**arguments)
 

@@ -11,8 +11,8 @@ from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
 from saltern.contracts.host import Work
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.transport.blame import Blame
-from saltern.transport.client import SocketEngine
 from saltern.transport.journal import Journal, RowJournal
+from saltern.transport.unix.client import SocketEngine
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ import numpy as np
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_SALT_CHARACTERS, MAX_TENANT_CHARACTERS
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.hashing import root_hash
+from saltern.engine.kv.hashing import root_hash
 
 _KEY_BYTES = 32
 _LABEL = struct.Struct(f"<HH{4 * MAX_TENANT_CHARACTERS}s{4 * MAX_SALT_CHARACTERS}s")

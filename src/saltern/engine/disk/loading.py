@@ -7,7 +7,7 @@ from collections import deque
 from saltern.backends.runner import NO_BLOCK
 from saltern.engine.disk.ledger import Record
 from saltern.engine.disk.store import Store
-from saltern.engine.landing import Landing
+from saltern.engine.kv.landing import Landing
 
 _THREADS = 4  # checksums take a core each, and a disk is faster with several reads under way
 _STALLED_S = 10.0

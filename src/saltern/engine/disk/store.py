@@ -19,7 +19,7 @@ from saltern.engine.disk.layout import Layout, Row
 from saltern.engine.disk.ledger import Ledger, Record, Space
 from saltern.engine.disk.notes import Note, inherited, unpack_note
 from saltern.engine.disk.trouble import Trouble
-from saltern.engine.hashing import block_hash, root_hash
+from saltern.engine.kv.hashing import block_hash, root_hash
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from saltern.engine.disk.loading import Loading
 from saltern.engine.disk.notes import Note, inherited, pack_note
 from saltern.engine.disk.store import Store, read_name, reopen_store
 from saltern.engine.disk.writer import Writer
-from saltern.engine.hashing import root_hash
-from saltern.engine.index import Entry, PrefixIndex
+from saltern.engine.kv.hashing import root_hash
+from saltern.engine.kv.index import Entry, PrefixIndex
 
 _CLOSE_S = 10.0
 

@@ -16,7 +16,7 @@ from saltern.engine.disk.labels import seal
 from saltern.engine.disk.ledger import Record
 from saltern.engine.disk.notes import Note, pack_note
 from saltern.engine.disk.store import Store
-from saltern.engine.index import Entry
+from saltern.engine.kv.index import Entry
 
 _MOST_JOBS = 2**16  # a job holds no block's data, so this is a few megabytes
 

@@ -10,7 +10,7 @@ from saltern.contracts.handoff import KvSession
 from saltern.contracts.option_kinds import Endpoint
 from saltern.engine.handoff.trust import Trust
 from saltern.engine.handoff.wire import MAX_IDS, VERDICT, Claim, Free, dial
-from saltern.engine.landing import Landing
+from saltern.engine.kv.landing import Landing
 
 logger = logging.getLogger(__name__)
 

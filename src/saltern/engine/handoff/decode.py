@@ -14,15 +14,15 @@ from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import AbandonSession, HandoffCommand, KvSession, NameSession
 from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
-from saltern.engine.blocks import blocks_for
-from saltern.engine.cache import KvCache
 from saltern.engine.handoff.client import Pull, Releaser
 from saltern.engine.handoff.side import Failures, Member, Membership
 from saltern.engine.handoff.trust import Subject
 from saltern.engine.handoff.wire import Claim
-from saltern.engine.landing import Landing
+from saltern.engine.kv.blocks import blocks_for
+from saltern.engine.kv.cache import KvCache
+from saltern.engine.kv.landing import Landing
+from saltern.engine.kv.windows import block_at
 from saltern.engine.sequence import Group, Sequence
-from saltern.engine.windows import block_at
 
 logger = logging.getLogger(__name__)
 

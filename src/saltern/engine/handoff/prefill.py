@@ -11,13 +11,13 @@ from saltern.contracts.handoff import FreeSession, HandoffCommand, KvSession
 from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.blocks import blocks_for
-from saltern.engine.cache import KvCache
 from saltern.engine.handoff.server import BlockServer
 from saltern.engine.handoff.sessions import Held, Sessions
 from saltern.engine.handoff.side import Member, Membership
+from saltern.engine.kv.blocks import blocks_for
+from saltern.engine.kv.cache import KvCache
+from saltern.engine.kv.windows import block_at
 from saltern.engine.sequence import Sequence
-from saltern.engine.windows import block_at
 
 MAX_SESSIONS = 2**14  # the pool is no bound, since those of equal prompts share their blocks
 

@@ -21,9 +21,9 @@ from saltern.contracts.handoff import (
 )
 from saltern.contracts.request import Request
 from saltern.contracts.tenancy import Namespace
-from saltern.engine.cache import KvCache
 from saltern.engine.handoff.peers import Peers
 from saltern.engine.handoff.trust import Trust
+from saltern.engine.kv.cache import KvCache
 from saltern.engine.sequence import Group, Sequence
 
 Failures = list[tuple[Group, SessionRefused | TransferFailed]]

@@ -12,7 +12,7 @@ from saltern.contracts.extras import Extras, Mark
 from saltern.contracts.handoff import TRANSFER_VERSION, KvSession
 from saltern.contracts.request import Request
 from saltern.engine.disk.layout import Layout
-from saltern.engine.hashing import root_hash
+from saltern.engine.kv.hashing import root_hash
 
 _ROUNDS = 100_000  # callers see signatures, and could try guesses of a weak key against them
 _SAME_KEY = "Both engines need the same --fleet-key."

@@ -8,7 +8,7 @@ from saltern.contracts.openengine import schema
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import check_model
-from saltern.frontends.http.errors import respelled
+from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.served import ServedModel
 
 _SPELLINGS = {

@@ -9,10 +9,10 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.openengine import schema
 from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.grpc.errors import Unsupported
-from saltern.frontends.hearing import hear, placeholders
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.served import Job, ServedModel, Update
-from saltern.frontends.transcription import Transcription
+from saltern.frontends.speech.hearing import hear, placeholders
+from saltern.frontends.speech.transcription import Transcription
 from saltern.text.speech.mel import WINDOW, Samples
 
 _PART = "media[0]"

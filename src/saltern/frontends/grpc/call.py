@@ -15,12 +15,12 @@ from grpc import StatusCode
 
 from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
 from saltern.contracts.openengine import schema
+from saltern.frontends.callers.keys import Caller
 from saltern.frontends.grpc.errors import Refusal, sendable, status_of
 from saltern.frontends.grpc.uploads import Uploads
-from saltern.frontends.http.access import is_loopback
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.request_log import Fields, log_fault, log_line
-from saltern.frontends.keys import Caller
+from saltern.frontends.http.wire.access import is_loopback
+from saltern.frontends.http.wire.request_log import Fields, log_fault, log_line
 
 MAX_CONTROL_BYTES = 64 * 1024  # of any request but Generate's
 

@@ -32,9 +32,9 @@ from saltern.frontends.grpc.request import (
     read_order,
     read_priority,
 )
-from saltern.frontends.http.allowance import MediaAllowance
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.pacing import VALUE_BYTES, Lanes, Workers
+from saltern.frontends.http.wire.allowance import MediaAllowance
+from saltern.frontends.http.wire.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.served import Job
 
 MAX_ID_CHARACTERS = 256

@@ -11,8 +11,8 @@ from saltern.contracts.errors import Asleep, InvalidRequest
 from saltern.contracts.openengine import schema
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import Refusal, check_model
-from saltern.frontends.http.access import DRAINING
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.wire.access import DRAINING
 
 LOADING = "The model is loading."
 

@@ -8,7 +8,7 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_MEDIA_PARTS
 from saltern.contracts.openengine import schema
 from saltern.frontends.grpc.errors import Unsupported
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel
 from saltern.text.vision.parts import Kind, MediaPart
 

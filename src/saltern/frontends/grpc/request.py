@@ -16,8 +16,8 @@ from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.grpc.audio import Recording, read_audio
 from saltern.frontends.grpc.errors import Unsupported
 from saltern.frontends.grpc.media import read_media
-from saltern.frontends.http.errors import respelled
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.http.wire.errors import respelled
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 
 PRIORITY = "openengine-priority"

@@ -22,9 +22,9 @@ from saltern.frontends.grpc.control import Control
 from saltern.frontends.grpc.generation import Generation
 from saltern.frontends.grpc.health import LOADING, HealthChecks
 from saltern.frontends.grpc.uploads import Uploads
-from saltern.frontends.http.access import DRAINING
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.protocol import MAX_HEAD_BYTES
+from saltern.frontends.http.wire.access import DRAINING
 
 Method = Callable[[Call], Awaitable[None]]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.nodes import NodeTable
 from saltern.contracts.option_kinds import Origins, Seconds
-from saltern.frontends.keys import Keyring, TenantTable
+from saltern.frontends.callers.keys import Keyring, TenantTable
+from saltern.frontends.callers.tenants_file import TenantsFile
 from saltern.frontends.served import ServedModel
-from saltern.frontends.tenants_file import TenantsFile
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,11 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from saltern.contracts.client import Health
 from saltern.frontends.http.app import create_app
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.cors import CrossOrigin
-from saltern.frontends.http.errors import error_response, unavailable
-from saltern.frontends.http.pacing import Paced
-from saltern.frontends.http.request_log import RequestLog
 from saltern.frontends.http.routes.status import health_response
+from saltern.frontends.http.wire.cors import CrossOrigin
+from saltern.frontends.http.wire.errors import error_response, unavailable
+from saltern.frontends.http.wire.pacing import Paced
+from saltern.frontends.http.wire.request_log import RequestLog
 
 _LOADING = "The model is loading."
 _FEW_REQUESTS = 8

@@ -4,12 +4,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.http.access import require_operator
-from saltern.frontends.http.body import Body, documented
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.request_log import note
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.wire.access import require_operator
+from saltern.frontends.http.wire.body import Body, documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.request_log import note
+from saltern.frontends.http.wire.router import group_router
 
 _AS_TEXT = {"X-Content-Type-Options": "nosniff"}
 

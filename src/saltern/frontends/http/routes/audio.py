@@ -11,20 +11,20 @@ from pydantic import ConfigDict, Field, WithJsonSchema
 
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.sampling import SamplingParams
-from saltern.frontends.http.access import has_foreign_origin, require_service
-from saltern.frontends.http.body import Unsupported, checked_body, documented
-from saltern.frontends.http.call import CallFields, check_model
-from saltern.frontends.http.connection import Events, EventStream, interleave, while_connected
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import HttpError
-from saltern.frontends.http.form import FORM, boundary_of, parse_form
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.replies import event, json_response
-from saltern.frontends.http.request_log import note
-from saltern.frontends.http.router import group_router, when_answered
-from saltern.frontends.http.ticket import Ticket
+from saltern.frontends.http.dialects.call import CallFields, check_model
+from saltern.frontends.http.dialects.ticket import Ticket
+from saltern.frontends.http.wire.access import has_foreign_origin, require_service
+from saltern.frontends.http.wire.body import Unsupported, checked_body, documented
+from saltern.frontends.http.wire.connection import Events, EventStream, interleave, while_connected
+from saltern.frontends.http.wire.errors import HttpError
+from saltern.frontends.http.wire.form import FORM, boundary_of, parse_form
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import event, json_response
+from saltern.frontends.http.wire.request_log import note
+from saltern.frontends.http.wire.router import group_router, when_answered
 from saltern.frontends.served import ServedModel
-from saltern.frontends.transcription import Transcription
+from saltern.frontends.speech.transcription import Transcription
 from saltern.text.speech.languages import NAMES
 from saltern.text.speech.mel import Samples
 from saltern.text.speech.transcript import Transcript

@@ -6,20 +6,20 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Items, Unsupported, described, documented
-from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import respelled
-from saltern.frontends.http.fields import GenerationFields, TopCount
-from saltern.frontends.http.generation import Part
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import LogprobWriter, token_fields
-from saltern.frontends.http.media import ImageDataFields
-from saltern.frontends.http.router import group_router
-from saltern.frontends.http.template_fields import Messages, TemplateFields
+from saltern.frontends.http.dialects.choices import answer_with_choices
+from saltern.frontends.http.dialects.fields import GenerationFields, TopCount
+from saltern.frontends.http.dialects.generation import Part
+from saltern.frontends.http.dialects.logprobs import LogprobWriter, token_fields
+from saltern.frontends.http.dialects.media import ImageDataFields
+from saltern.frontends.http.dialects.template_fields import Messages, TemplateFields
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Items, Unsupported, described, documented
+from saltern.frontends.http.wire.errors import respelled
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel
 from saltern.text.messages import read_messages
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text

@@ -8,15 +8,20 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS
 from saltern.contracts.unicode import well_formed
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Items, Unsupported, described, documented
-from saltern.frontends.http.choices import answer_with_choices
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.fields import GenerationFields, TopCount
-from saltern.frontends.http.generation import Part
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import LogprobWriter, TextCursor, prompt_logprobs, token_fields
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.choices import answer_with_choices
+from saltern.frontends.http.dialects.fields import GenerationFields, TopCount
+from saltern.frontends.http.dialects.generation import Part
+from saltern.frontends.http.dialects.logprobs import (
+    LogprobWriter,
+    TextCursor,
+    prompt_logprobs,
+    token_fields,
+)
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Items, Unsupported, described, documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 

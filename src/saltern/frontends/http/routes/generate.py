@@ -6,21 +6,21 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Items, Unsupported, documented
-from saltern.frontends.http.connection import UNTIL_DONE
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import respelled
-from saltern.frontends.http.fields import SamplingFields, TopCount
-from saltern.frontends.http.generation import Part, Stamp, answer
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import chosen_pairs, top_pairs
-from saltern.frontends.http.media import ImageDataFields
-from saltern.frontends.http.replies import event
-from saltern.frontends.http.router import group_router
-from saltern.frontends.http.usage import Usage
+from saltern.frontends.http.dialects.fields import SamplingFields, TopCount
+from saltern.frontends.http.dialects.generation import Part, Stamp, answer
+from saltern.frontends.http.dialects.logprobs import chosen_pairs, top_pairs
+from saltern.frontends.http.dialects.media import ImageDataFields
+from saltern.frontends.http.dialects.usage import Usage
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Items, Unsupported, documented
+from saltern.frontends.http.wire.connection import UNTIL_DONE
+from saltern.frontends.http.wire.errors import respelled
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import event
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.outputs import RequestOutput
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 
 DEFAULT_MAX_TOKENS = 128

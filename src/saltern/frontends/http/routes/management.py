@@ -23,14 +23,14 @@ from saltern.contracts.management import (
     Wake,
 )
 from saltern.contracts.option_kinds import Seconds
-from saltern.frontends.http.access import require_operator
-from saltern.frontends.http.body import Body, Items, documented
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import quote
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.replies import json_response
-from saltern.frontends.http.router import group_router
-from saltern.frontends.http.upload import FolderBody, weights_source
+from saltern.frontends.http.wire.access import require_operator
+from saltern.frontends.http.wire.body import Body, Items, documented
+from saltern.frontends.http.wire.errors import quote
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.http.wire.upload import FolderBody, weights_source
 from saltern.frontends.served import ServedModel
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.call import no_such_model
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import speaks_anthropic
-from saltern.frontends.http.replies import json_response
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.call import no_such_model
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.errors import speaks_anthropic
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.served import ServedModel
 
 

@@ -9,12 +9,12 @@ from fastapi import APIRouter, Request, Response
 from saltern.contracts.client import ModelKind
 from saltern.contracts.encoding import EncodeRequest
 from saltern.frontends.encoding import Rows, ServedEncoder
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Items, Unsupported, described, documented
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.encoding import EncodeFields, answer_with_rows
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.encoding import EncodeFields, answer_with_rows
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Items, Unsupported, described, documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.router import group_router
 
 _TASKS: dict[str, ModelKind] = {
     "embed": "embedder",

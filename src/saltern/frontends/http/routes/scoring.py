@@ -9,12 +9,12 @@ from pydantic import Field
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.unicode import well_formed
 from saltern.frontends.encoding import Rows, Scoring, ServedEncoder, Texts
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Body, Items, Unsupported, described, documented
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.encoding import EncodeFields, answer_with_rows
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.encoding import EncodeFields, answer_with_rows
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.router import group_router
 from saltern.text.inputs import Cut
 
 _SPELLINGS = (

@@ -11,12 +11,12 @@ from prometheus_client.registry import Collector
 
 from saltern.contracts.client import Health
 from saltern.contracts.errors import EngineError
-from saltern.frontends.http.access import DRAINING, caller_of, require_api_key
+from saltern.frontends.callers.keys import Caller
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import error_body
-from saltern.frontends.http.replies import json_response
-from saltern.frontends.http.router import group_router
-from saltern.frontends.keys import Caller
+from saltern.frontends.http.wire.access import DRAINING, caller_of, require_api_key
+from saltern.frontends.http.wire.errors import error_body
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.metrics import EngineCollector
 from saltern.frontends.node_metrics import node_metrics
 

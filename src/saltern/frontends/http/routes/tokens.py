@@ -10,21 +10,21 @@ from fastapi import APIRouter, Request, Response
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams, check_token_ids
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import Body, Items, Unsupported, described, documented
-from saltern.frontends.http.call import CallFields, choose_model
-from saltern.frontends.http.connection import while_connected
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.errors import respelled, unavailable
-from saltern.frontends.http.generation import batch_of
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.logprobs import token_name
-from saltern.frontends.http.media import prepared
-from saltern.frontends.http.replies import json_response
-from saltern.frontends.http.request_log import note
-from saltern.frontends.http.router import group_router
-from saltern.frontends.http.template_fields import Messages, TemplateFields
-from saltern.frontends.http.ticket import Ticket
+from saltern.frontends.http.dialects.call import CallFields, choose_model
+from saltern.frontends.http.dialects.generation import batch_of
+from saltern.frontends.http.dialects.logprobs import token_name
+from saltern.frontends.http.dialects.media import prepared
+from saltern.frontends.http.dialects.template_fields import Messages, TemplateFields
+from saltern.frontends.http.dialects.ticket import Ticket
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented
+from saltern.frontends.http.wire.connection import while_connected
+from saltern.frontends.http.wire.errors import respelled, unavailable
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.request_log import note
+from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation

@@ -4,18 +4,18 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import documented
-from saltern.frontends.http.call import choose_model
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.generation import answer
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.media import prepared
-from saltern.frontends.http.replies import json_response
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.call import choose_model
+from saltern.frontends.http.dialects.generation import answer
+from saltern.frontends.http.dialects.media import prepared
 from saltern.frontends.http.routes.anthropic.body import CountBody, MessagesBody
 from saltern.frontends.http.routes.anthropic.reply import MessageReply
 from saltern.frontends.http.routes.models import anthropic_page
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.router import group_router
 
 
 def anthropic_router(context: ServerContext, intake: Intake) -> APIRouter:

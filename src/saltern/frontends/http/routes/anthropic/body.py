@@ -10,12 +10,12 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.structured import StructuredOutputs
-from saltern.frontends.http.body import Body, Items, Unsupported, described
-from saltern.frontends.http.errors import quote, respelled
-from saltern.frontends.http.media import ImageDataFields
+from saltern.frontends.http.dialects.media import ImageDataFields
+from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.anthropic.history import read_history
-from saltern.frontends.http.single import SingleReplyFields
-from saltern.frontends.prompt import Prompt
+from saltern.frontends.http.wire.body import Body, Items, Unsupported, described
+from saltern.frontends.http.wire.errors import quote, respelled
+from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
 

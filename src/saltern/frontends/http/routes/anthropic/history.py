@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.turns import Piece, Turn, open_turn
+from saltern.frontends.http.dialects.turns import Piece, Turn, open_turn
 from saltern.text.vision.parts import MediaPart
 
 # Claude Code's first system block. It differs between requests, so it would defeat the cache.

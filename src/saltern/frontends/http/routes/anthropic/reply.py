@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from pydantic_core import from_json
 
-from saltern.frontends.http.connection import Framing
-from saltern.frontends.http.errors import anthropic_error_body
-from saltern.frontends.http.generation import Part, Stamp
-from saltern.frontends.http.logprobs import chosen_pairs
-from saltern.frontends.http.replies import KEEP_ALIVE, named_event
+from saltern.frontends.http.dialects.generation import Part, Stamp
+from saltern.frontends.http.dialects.logprobs import chosen_pairs
+from saltern.frontends.http.dialects.usage import Usage
 from saltern.frontends.http.routes.anthropic.body import MessagesBody
-from saltern.frontends.http.usage import Usage
+from saltern.frontends.http.wire.connection import Framing
+from saltern.frontends.http.wire.errors import anthropic_error_body
+from saltern.frontends.http.wire.replies import KEEP_ALIVE, named_event
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.served import ServedModel
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text

@@ -2,14 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from saltern.frontends.http.access import require_service
-from saltern.frontends.http.body import documented
 from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.generation import answer
-from saltern.frontends.http.intake import Intake
-from saltern.frontends.http.router import group_router
+from saltern.frontends.http.dialects.generation import answer
 from saltern.frontends.http.routes.responses.body import ResponseBody
 from saltern.frontends.http.routes.responses.reply import ResponseReply
+from saltern.frontends.http.wire.access import require_service
+from saltern.frontends.http.wire.body import documented
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.router import group_router
 
 
 def responses_router(context: ServerContext, intake: Intake) -> APIRouter:

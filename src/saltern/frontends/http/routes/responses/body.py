@@ -8,11 +8,11 @@ from pydantic import Field, WithJsonSchema
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.structured import StructuredOutputs
-from saltern.frontends.http.body import Body, Items, Unsupported, described
-from saltern.frontends.http.errors import quote, respelled
-from saltern.frontends.http.fields import TopCount
+from saltern.frontends.http.dialects.fields import TopCount
+from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.responses.history import read_history
-from saltern.frontends.http.single import SingleReplyFields
+from saltern.frontends.http.wire.body import Body, Items, Unsupported, described
+from saltern.frontends.http.wire.errors import quote, respelled
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
 

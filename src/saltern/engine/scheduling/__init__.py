@@ -1,0 +1,1 @@
+"""Decides whose tokens each step computes, and how many."""

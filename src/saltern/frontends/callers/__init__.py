@@ -1,0 +1,1 @@
+"""Who is calling: keys, and the file of tenants."""

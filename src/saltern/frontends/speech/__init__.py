@@ -1,0 +1,1 @@
+"""Transcription, for every frontend."""

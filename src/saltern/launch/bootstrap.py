@@ -1,6 +1,0 @@
-"""Where every child process starts."""
-
-from saltern.launch.parent import run_child
-
-if __name__ == "__main__":
-    run_child()

@@ -1,0 +1,1 @@
+"""The commands of `saltern`, a module each. None is imported until it runs."""

@@ -1,0 +1,1 @@
+"""`saltern bench`, whose workloads and timing the project's benchmarks share."""

@@ -1,0 +1,66 @@
+"""`saltern bench`: time a running server, and print a row for each workload."""
+
+import dataclasses
+import json
+import signal
+from collections.abc import Sequence
+from typing import Any
+
+from saltern.contracts.errors import InvalidOption
+from saltern.contracts.options import ServerOptions
+from saltern.launch.commands.bench.timing import BenchError, Target, first_model, time_workload
+from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
+
+_HEADER = (
+    f"{'workload':<10}{'wall s':>9}{'output tok/s':>14}{'prompt tok/s':>14}{'first token s':>15}"
+)
+_ROW = (
+    "{workload:<10}{wall_s:>9.3f}{output_tok_s:>14.1f}{prompt_tok_s:>14.1f}{median_ttft_s:>15.3f}"
+)
+
+
+def bench(
+    *,
+    url: str,
+    model: str | None,
+    workloads: Sequence[str] | None,
+    repeat: int,
+    api_key: str | None,
+    as_json: bool,
+) -> int:
+    """A workload that fails does not stop the others, but the exit status is 1."""
+    if repeat < 1:
+        raise InvalidOption(f"--repeat must be at least 1, got {repeat}")
+    # There is nothing to clean up, and the client threads would hold a KeyboardInterrupt back.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    target = Target(url=url, model=model, api_key=ServerOptions(api_key=api_key).api_key)
+    if model is None:
+        target = dataclasses.replace(target, model=first_model(target))
+    time_workload(target, WARM_UP)
+
+    if not as_json:
+        print(_HEADER)
+    status = 0
+    for name in workloads or WORKLOADS:
+        try:
+            row, layout = _measure(target, name, repeat), _ROW
+        except BenchError as error:
+            row, layout = {"workload": name, "error": str(error)}, "{workload:<10}failed: {error}"
+            status = 1
+        print(json.dumps(row) if as_json else layout.format_map(row), flush=True)
+    return status
+
+
+def _measure(target: Target, name: str, repeat: int) -> dict[str, Any]:
+    workload = WORKLOADS[name]
+    timings = [time_workload(target, workload) for _ in range(repeat)]
+    best = min(timings)
+    requests_per_s = workload.requests / best.wall_s
+    return {
+        "workload": name,
+        "wall_s": round(best.wall_s, 4),
+        "output_tok_s": round(requests_per_s * workload.n * workload.new_tokens, 1),
+        "prompt_tok_s": round(requests_per_s * workload.prompt_tokens, 1),
+        "median_ttft_s": round(best.first_token_s, 4),
+        "all_wall_s": [round(timing.wall_s, 4) for timing in timings],
+    }

@@ -1,0 +1,1 @@
+"""Ports, and the HTTP servers that answer on them."""

@@ -1,0 +1,1 @@
+"""The Unix socket between a frontend and its engine."""

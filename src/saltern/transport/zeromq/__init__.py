@@ -1,0 +1,1 @@
+"""KV events in vLLM's format, over ZeroMQ."""
