@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
 import re
+import sys
 from collections.abc import ItemsView, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -33,6 +35,19 @@ class Count:
             return value
         what = "a whole number" if self.step == 1 else f"a multiple of {self.step}"
         raise ValueError(f"must be {what} from {self.least} to {self.most}, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    least: float
+    most: float = math.inf
+
+    def check(self, value: object) -> float:
+        number = value if type(value) is int or type(value) is float else math.nan
+        if self.least <= number <= min(self.most, sys.float_info.max):
+            return float(number)
+        end = "up" if self.most == math.inf else f"to {self.most:g}"
+        raise ValueError(f"must be a number from {self.least:g} {end}, got {value!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,4 +238,4 @@ class Modules:
 
 
 _List = Addresses | Domains | Modules | Origins
-Kind = _List | Count | Seconds | Size | Text | Secret | OneOf | Switch
+Kind = _List | Count | Number | Seconds | Size | Text | Secret | OneOf | Switch

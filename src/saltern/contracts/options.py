@@ -20,6 +20,7 @@ from saltern.contracts.option_kinds import (
     Endpoint,
     Kind,
     Modules,
+    Number,
     OneOf,
     Origins,
     Seconds,
@@ -219,6 +220,32 @@ class DynamoOptions(Options):
             if (value := vars(self)[name]) and not re.fullmatch(r"[\w-]+", value, re.ASCII):
                 message = f"{name} (--{name}) may hold only letters, digits, _ and -, got {value!r}"
                 raise InvalidOption(message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(Options):
+    url: str | None = _option(
+        None, Url(), "Server", "chat with the server at this URL (default: run MODEL here)"
+    )
+    api_key: str | None = _option(None, Secret(), "Server", "that server's key")
+    system: str | None = _option(None, Text(), "Answers", "the system prompt (default: none)")
+    temperature: float | None = _option(
+        None, Number(0), "Answers", "0 always takes the likeliest token (default: the model's own)"
+    )
+    top_p: float | None = _option(
+        None, Number(0, 1), "Answers", "the share of probability kept (default: the model's own)"
+    )
+    max_tokens: int | None = _option(
+        None, Count(), "Answers", "the longest answer (default: the rest of the context)"
+    )
+    seed: int | None = _option(
+        None, Count(0, 2**63 - 1), "Answers", "makes answers repeat (default: a random one)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions(Options):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from saltern.contracts.option_kinds import (
     Count,
     Domains,
     Modules,
+    Number,
     OneOf,
     Origins,
     Seconds,
@@ -24,6 +25,8 @@ from saltern.contracts.option_kinds import (
 )
 from saltern.contracts.options import (
     DEFAULT_MODEL,
+    BatchOptions,
+    ChatOptions,
     DynamoOptions,
     EngineOptions,
     ModelOptions,
@@ -70,6 +73,18 @@ def build_parser() -> argparse.ArgumentParser:
     sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions, ProxyOptions)
     _add_options(serve, [option for each in sets for option in each.describe()])
 
+    chat = add_command("chat", "Chat in the terminal, with a local model or a running server.")
+    chat.add_argument("model", metavar="MODEL", nargs="?", help="a hub id, a folder or a GGUF file")
+    _add_options(chat, ChatOptions.describe() + ModelOptions.describe() + EngineOptions.describe())
+
+    batch = add_command("batch", "Run an OpenAI batch file. A rerun continues where it stopped.")
+    batch.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
+    batch.add_argument("input", metavar="INPUT", help="the requests, as JSON lines")
+    batch.add_argument("output", metavar="OUTPUT", help="the results, as JSON lines")
+    _add_options(
+        batch, BatchOptions.describe() + ModelOptions.describe() + EngineOptions.describe()
+    )
+
     route = add_command("route", "Serve the HTTP API over engines on other machines.")
     route.add_argument(
         "--model",
@@ -109,6 +124,26 @@ def _run(command: str, arguments: dict[str, Any]) -> int:
             ModelOptions.pick(arguments),
             EngineOptions.pick(arguments).under(ServerOptions.pick(arguments)),
             ProxyOptions.pick(arguments),
+        )
+    if command == "chat":
+        from saltern.launch.commands.chat.command import chat
+
+        return chat(
+            arguments["model"],
+            ChatOptions.pick(arguments),
+            ModelOptions.pick(arguments),
+            EngineOptions.pick(arguments),
+        )
+    if command == "batch":
+        from saltern.launch.commands.batch.command import batch
+
+        return batch(
+            arguments["model"],
+            arguments["input"],
+            arguments["output"],
+            BatchOptions.pick(arguments),
+            ModelOptions.pick(arguments),
+            EngineOptions.pick(arguments),
         )
     if command == "route":
         from saltern.launch.commands.route import route
@@ -169,6 +204,8 @@ def _syntax(option: Option) -> dict[str, Any]:
             return {"type": int, "metavar": "N"}
         case Seconds():
             return {"type": float, "metavar": "SECONDS"}
+        case Number():
+            return {"type": float, "metavar": "X"}
         case Origins():
             return {"nargs": "+", "action": "extend", "metavar": "ORIGIN"}
         case Addresses():
