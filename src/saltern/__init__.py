@@ -29,7 +29,7 @@ _HOMES = {
     "SamplingParams": "saltern.contracts.sampling",
     "Segment": "saltern.text.speech.transcript",
     "SpecDecCounters": "saltern.contracts.request",
-    "StructuredOutputs": "saltern.contracts.structured",
+    "StructuredOutputs": "saltern.contracts.grammar.structured",
     "Tenant": "saltern.contracts.tenancy",
     "TokenScore": "saltern.contracts.request",
     "Transcript": "saltern.text.speech.transcript",
@@ -78,6 +78,7 @@ if TYPE_CHECKING:
         Overloaded,
         SalternError,
     )
+    from saltern.contracts.grammar.structured import StructuredOutputs
     from saltern.contracts.request import (
         Delta,
         Grammar,
@@ -88,7 +89,6 @@ if TYPE_CHECKING:
         TokenScore,
     )
     from saltern.contracts.sampling import SamplingParams
-    from saltern.contracts.structured import StructuredOutputs
     from saltern.contracts.tenancy import Tenant
     from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
     from saltern.launch.library.governor import ResourceGovernor

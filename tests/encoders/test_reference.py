@@ -9,7 +9,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from saltern import LLM
-from saltern.text.inputs import Cut
+from saltern.text.encoder_inputs import Cut
 from tests.encoders.samples import QUERY, TEXTS, words
 
 

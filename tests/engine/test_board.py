@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from saltern.contracts.board import Board
-from saltern.contracts.monitor import Processes
+from saltern.contracts.state.board import Board
+from saltern.contracts.state.monitor import Processes
 
 WRITER = """
 import itertools, pathlib, sys
-from saltern.contracts.board import Board
+from saltern.contracts.state.board import Board
 board = Board(pathlib.Path(sys.argv[1]))
 board.beat(60, [7, 2**63 - 1])
 board.set_open_requests(3)

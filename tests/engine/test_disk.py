@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.cache_commands import Evict, GetUsage, Reset, Truncate
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.operating.cache_commands import Evict, GetUsage, Reset, Truncate
 from saltern.contracts.tenancy import Namespace, Tenant
 from tests.engine.rig import make_prompt, make_request
 from tests.engine.targets import FAMILIES

@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.cache_commands import GetUsage
-from saltern.contracts.extras import Extras, mark_of
+from saltern.contracts.block_extras import Extras, mark_of
+from saltern.contracts.operating.cache_commands import GetUsage
 from saltern.contracts.tenancy import Tenant
 from saltern.launch.assembly import wiring
 from tests.engine.onlooker import SHAPE, SeeingRig, showing

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Tenant
 from saltern.engine.scheduling.queue_bound import QueueBound
 from tests.engine.clock import sixteen_bit

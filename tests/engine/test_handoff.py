@@ -11,7 +11,6 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.cache_commands import Evict, Reset
 from saltern.contracts.errors import (
     InvalidRequest,
     Overloaded,
@@ -21,6 +20,7 @@ from saltern.contracts.errors import (
     TransferFailed,
 )
 from saltern.contracts.handoff import ConnectPeer, DropPeer, FreeSession, GetAddress, NameSession
+from saltern.contracts.operating.cache_commands import Evict, Reset
 from saltern.contracts.request import Delivered, Grammar, Resume
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.disk.layout import Layout

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import pytest
 
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import Evict, Reset
 from saltern.contracts.errors import InvalidRequest, Overloaded
 from saltern.contracts.media import Media, MediaShape, Tile
+from saltern.contracts.operating.cache_commands import Evict, Reset
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.engine.media import feed
 from saltern.engine.scheduling.queue_bound import QueueBound

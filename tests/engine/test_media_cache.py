@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import Evict, GetUsage, ReadEvents, Truncate
+from saltern.contracts.block_extras import mark_of
 from saltern.contracts.errors import SessionRefused
-from saltern.contracts.extras import mark_of
 from saltern.contracts.kv_events import Stored
+from saltern.contracts.operating.cache_commands import Evict, GetUsage, ReadEvents, Truncate
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Tenant
 from tests.engine import spellings
 from tests.engine.onlooker import SHAPE, SeeingRig, first_logprob, showing

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import Evict, GetUsage, ReadEvents, Reset, Truncate
 from saltern.contracts.kv_events import DISK, MEMORY, Created, Removed, Stored, Updated
+from saltern.contracts.operating.cache_commands import Evict, GetUsage, ReadEvents, Reset, Truncate
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Tenant
 from saltern.engine.kv import event_log
 from tests.engine.rig import make_prompt, make_request

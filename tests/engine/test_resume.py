@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Delivered, Resume
+from saltern.contracts.state.board import Board
 from saltern.engine.thread import EngineThread
 from tests.engine.rig import EOS, Answer, make_request
 from tests.engine.targets import FAMILIES

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from saltern.contracts.board import Board
+from saltern.contracts.state.board import Board
 from tests.engine.rig import Answer, make_request
 from tests.engine.script import NEW_TEXT, plain_request, scripted_rig
 

@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.exposition import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
 from saltern.contracts.limits import MAX_TENANT_CHARACTERS, MAX_TENANTS
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Tenant
 from saltern.engine.thread import EngineThread
 from saltern.frontends.metrics import EngineCollector

@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 
-from saltern.contracts.cache_commands import Evict, Reset, Truncate
 from saltern.contracts.errors import InvalidOption
+from saltern.contracts.operating.cache_commands import Evict, Reset, Truncate
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.request import Delivered, Resume
 from saltern.contracts.tenancy import Tenant

@@ -1,8 +1,8 @@
 import pytest
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.sampling import SamplingParams
+from saltern.contracts.state.board import Board
 from saltern.frontends.served import ServedModel
 from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import Delta, PromptReport, TokenScore
 from saltern.contracts.sampling import SamplingParams
-from saltern.frontends.batch import Batch
+from saltern.frontends.job_group import JobGroup
 from saltern.frontends.outputs import Logprob
 from tests.frontends.replay import ReplayEngine
 
@@ -20,7 +20,7 @@ def replaying(served, deltas, **params):
 
 def complete(served, deltas, **params):
     model, job = replaying(served, deltas, **params)
-    return asyncio.run(Batch(model, [job]).complete())[0]
+    return asyncio.run(JobGroup(model, [job]).complete())[0]
 
 
 def ending(choice, logprobs):
@@ -83,7 +83,7 @@ def test_best_of_ranks_by_mean_logprob(served, logprobs):
     deltas = [ending(0, [-3.0]), ending(1, [-2.0, -2.0]), ending(2, [-1.5] * 4)]
     model, job = replaying(served, deltas, n=2, best_of=3, logprobs=logprobs)
     assert (job.request.n, job.request.sampling.logprobs) == (3, 0)
-    (output,) = asyncio.run(Batch(model, [job]).complete())
+    (output,) = asyncio.run(JobGroup(model, [job]).complete())
     assert [(choice.index, choice.token_ids[0]) for choice in output.outputs] == [
         (0, 102),
         (1, 101),

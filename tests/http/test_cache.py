@@ -100,7 +100,7 @@ def test_a_stream_resumes_after_a_known_id_and_else_starts_with_a_snapshot(serve
 
 def test_a_reader_that_falls_behind_starts_afresh(server, monkeypatch):
     monkeypatch.setattr("saltern.engine.kv.event_log.BUFFER_BYTES", 8000)
-    monkeypatch.setattr("saltern.frontends.http.wire.connection._MOST_PENDING_BYTES", 2**16)
+    monkeypatch.setattr("saltern.frontends.http.wire.streams._MOST_PENDING_BYTES", 2**16)
     server.http.post(EVENTS)
     with streaming(server.port) as stream:
         flood(server)

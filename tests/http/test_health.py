@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError
 from saltern.contracts.request import ACCEPTED
+from saltern.contracts.state.board import Board
 from saltern.frontends.http import ServerContext
 from saltern.frontends.http.gate import Gate
 from tests.http.serving import CHAT, COMPLETIONS, HELLO, refusal, run_app, serve, wait_until, whole

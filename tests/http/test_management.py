@@ -10,7 +10,7 @@ import pytest
 
 from saltern import LLM, SamplingParams
 from saltern.contracts.errors import EngineError
-from saltern.contracts.management import AbortRequests
+from saltern.contracts.operating.management import AbortRequests
 from saltern.contracts.request import ACCEPTED
 from tests.http.managing import PROBE, PROMPT, answer, cached_tokens, endless, full_answer, ok
 from tests.http.serving import (

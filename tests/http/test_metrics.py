@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from saltern.contracts.board import Board
+from saltern.contracts.state.board import Board
 from tests.http.serving import COMPLETIONS, NAME, serve, wait_until
 
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from saltern import LLM, SamplingParams
-from saltern.frontends.batch import Batch
+from saltern.frontends.job_group import JobGroup
 from tests.http.serving import CHAT, COMPLETIONS, HELLO, refusal, serve, streamed, wait_until, whole
 
 QUEUE = 2
@@ -80,7 +80,7 @@ def test_an_admitted_batch_is_never_refused(server, one_slot):
     jobs = [one_slot.prepare([9 + i], params, request_id=str(i)) for i in range(4 * QUEUE)]
     with ThreadPoolExecutor(1) as thread:
         with occupied(server, queued=QUEUE):
-            results = thread.submit(asyncio.run, Batch(one_slot, jobs, admitted=True).complete())
+            results = thread.submit(asyncio.run, JobGroup(one_slot, jobs, admitted=True).complete())
             wait_until(lambda: server.http.get("/load").json()["queued_requests"] > QUEUE)
         assert [each.request_id for each in results.result()] == [job.request.id for job in jobs]
 

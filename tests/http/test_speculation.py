@@ -9,7 +9,7 @@ from saltern import SamplingParams
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.frontends.batch import Batch
+from saltern.frontends.job_group import JobGroup
 from saltern.models.registry import build_model
 from tests.engine.rig import Rig
 from tests.http.serving import HELLO, NAME, serve
@@ -56,7 +56,7 @@ def test_each_choice_has_counters_and_the_totals_include_discarded_ones(drafting
 
     def complete(params):
         job = drafting.prepare([5], params, request_id="r")
-        return asyncio.run(Batch(drafting, [job]).complete())[0]
+        return asyncio.run(JobGroup(drafting, [job]).complete())[0]
 
     both, best = complete(params), complete(replace(params, n=1, best_of=2))
 

@@ -17,7 +17,7 @@ from saltern.contracts.client import Health
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http import ServerContext, create_app
-from saltern.frontends.http.wire.pacing import Lanes, Workers
+from saltern.frontends.pacing import TenantWorkers, Workers
 from tests.http.serving import (
     CHAT,
     COMPLETIONS,
@@ -187,7 +187,9 @@ def test_tenants_take_turns_at_the_threads():
     workers, go, order = Workers(), threading.Event(), []
 
     async def work(tenant):
-        await Lanes(workers, tenant).run(100_000, lambda: go.wait() and order.append(tenant))
+        await TenantWorkers(workers, tenant).run(
+            100_000, lambda: go.wait() and order.append(tenant)
+        )
 
     async def crowd():
         everyone = asyncio.gather(*map(work, ["heavy"] * 20 + ["light"]))

@@ -5,9 +5,9 @@ import socket
 import threading
 import time
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.request import ACCEPTED
+from saltern.contracts.state.board import Board
 from saltern.engine.thread import EngineThread
 from saltern.transport.unix.server import EngineServer
 from tests.engine.rig import Answer

@@ -11,8 +11,6 @@ from dataclasses import replace
 import pytest
 import uvloop
 
-from saltern.contracts.cache_commands import Evict, GetUsage, ReadEvents, Reset, Truncate, Usage
-from saltern.contracts.control import Command
 from saltern.contracts.errors import (
     EngineError,
     EngineLost,
@@ -20,6 +18,15 @@ from saltern.contracts.errors import (
     Overloaded,
     ReaderTooSlow,
 )
+from saltern.contracts.operating.cache_commands import (
+    Evict,
+    GetUsage,
+    ReadEvents,
+    Reset,
+    Truncate,
+    Usage,
+)
+from saltern.contracts.operating.control import Command
 from saltern.contracts.request import ACCEPTED
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.local import LocalEngine

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delivered, Delta, PromptReport, Resume, TokenScore
+from saltern.contracts.state.board import Board
 from saltern.transport.resuming import ResumingEngine
 from saltern.transport.unix import frames, messages
 from saltern.transport.unix.client import SocketEngine

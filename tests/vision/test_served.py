@@ -17,7 +17,7 @@ from safetensors.numpy import save
 from saltern import LLM, SamplingParams
 from saltern.contracts.errors import InvalidOption, InvalidRequest
 from saltern.contracts.openengine import schema
-from saltern.frontends.batch import Batch
+from saltern.frontends.job_group import JobGroup
 from tests.fleet.nodes import NAME, Fleet
 from tests.grpc_api.client import Client, Code, refused
 from tests.http.serving import CHAT, MESSAGES, RESPONSES, serve
@@ -375,9 +375,9 @@ def test_llm_chat_holds_one_wave_of_tiles_and_checks_all_first(folder, monkeypat
 
     def noted(model, jobs, **settings):
         waves.append(len(jobs))
-        return Batch(model, jobs, **settings)
+        return JobGroup(model, jobs, **settings)
 
-    monkeypatch.setattr("saltern.launch.library.llm.Batch", noted)
+    monkeypatch.setattr("saltern.launch.library.llm.JobGroup", noted)
     with LLM(folder, threads=1, image_detail="low") as llm:
         expected = [each.outputs[0].logprobs for each in llm.chat(conversations, greedy)]
         two_tiles = replace(llm.served.vision, max_tile_bytes=2 * llm.served.info.media.tile_bytes)

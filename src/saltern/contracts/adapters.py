@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from saltern.contracts.control import Command
 from saltern.contracts.errors import InvalidRequest, UnknownAdapter
+from saltern.contracts.operating.control import Command
 
 MAX_ADAPTERS = 256
 MAX_NAME_BYTES = 256

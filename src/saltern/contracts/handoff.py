@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from saltern.contracts.control import Command
 from saltern.contracts.errors import SessionRefused
+from saltern.contracts.operating.control import Command
 
 Role = Literal["aggregated", "prefill", "decode"]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import EngineError, InvalidRequest
+from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import Delta, Request
 
 Work = Request | EncodeRequest  # an engine takes one kind, and answers with Delta or Encoded

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.extras import Extras, Mark
+from saltern.contracts.block_extras import Extras, Mark
 from saltern.contracts.tenancy import Namespace
 
 MEMORY, DISK = 0, 1

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, ModelError
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.limits import (
     MAX_CHOICES,
     MAX_STOP_BYTES,
@@ -16,7 +17,6 @@ from saltern.contracts.limits import (
     REPETITION_WINDOW,
 )
 from saltern.contracts.request import Grammar, Sampling
-from saltern.contracts.structured import StructuredOutputs
 from saltern.contracts.unicode import well_formed
 
 PLAIN_PROMPT_MAX_TOKENS = 16

@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from saltern.backends.runner import Runner
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import CacheCommand, Evict, Reset
 from saltern.contracts.client import Load
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.handoff import HandoffCommand
+from saltern.contracts.operating.cache_commands import CacheCommand, Evict, Reset
 from saltern.contracts.request import (
     Request,
 )
+from saltern.contracts.state.board import Board
 from saltern.engine.checks import check_lists, check_request, check_resume
 from saltern.engine.disk.store import Store
 from saltern.engine.grammar.guide import Guide

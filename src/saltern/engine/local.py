@@ -12,12 +12,12 @@ from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest, only_rows
 from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow, SalternError
 from saltern.contracts.host import News, Work, awaits_verdict
-from saltern.contracts.monitor import Processes, Statistics
+from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.contracts.state.monitor import Processes, Statistics
 from saltern.engine.operating.editions import Editions
 from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread

@@ -9,8 +9,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from saltern.contracts.board import Board
 from saltern.contracts.request import Delta
+from saltern.contracts.state.board import Board
 from saltern.engine.sequence import Group, Sequence
 
 

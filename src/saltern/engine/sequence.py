@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from saltern.backends.runner import Draw, Embedded
+from saltern.contracts.block_extras import Extras, extras_of
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.extras import Extras, extras_of
 from saltern.contracts.request import Delivered, Request, TokenScore
 from saltern.engine.grammar.program import Cursor
 from saltern.engine.grammar.wire import Mask

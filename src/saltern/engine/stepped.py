@@ -1,12 +1,12 @@
-"""What `EngineThread` and its steward need of an engine, which is a generator's or an encoder's."""
+"""What `EngineThread` and `Management` need of an engine, which is a generator's or an encoder's."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.host import Item, Work
+from saltern.contracts.operating.cache_commands import CacheCommand
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.operating.editions import Loaded
 

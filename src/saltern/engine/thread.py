@@ -14,8 +14,6 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from saltern.contracts.adapters import AdapterCommand
-from saltern.contracts.cache_commands import CacheCommand
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import (
     SHUT_DOWN,
     EngineLost,
@@ -25,11 +23,13 @@ from saltern.contracts.errors import (
 )
 from saltern.contracts.handoff import AbandonSession, FreeSession
 from saltern.contracts.host import News, Sink, Work
-from saltern.contracts.management import ManagementCommand
+from saltern.contracts.operating.cache_commands import CacheCommand
+from saltern.contracts.operating.control import Answer, Command
+from saltern.contracts.operating.management import ManagementCommand
 from saltern.contracts.request import Delta, Request
 from saltern.engine.operating.adapters import Slots
 from saltern.engine.operating.editions import Editions
-from saltern.engine.operating.steward import Steward
+from saltern.engine.operating.management import Management
 from saltern.engine.scheduling.queue_bound import QueueBound
 from saltern.engine.sequence import Group
 from saltern.engine.stepped import Events, Open, Stepped
@@ -67,7 +67,7 @@ class EngineThread:
         self._unanswered: set[Future[Any]] = set()
         self._stopped: str | None = None  # why
         self._lock = threading.Lock()  # for the open requests, `_stopped` and the load on the board
-        self._steward = Steward(
+        self._management = Management(
             engine,
             editions,
             between_steps=self._between_steps,
@@ -96,7 +96,7 @@ class EngineThread:
     def _submit(self, request: Work, sink: Sink, stream: int) -> None:
         if reason := self.why_stopped:
             raise EngineLost(reason)
-        self._steward.check_awake(request)
+        self._management.check_awake(request)
         group = self._engine.prepare(request)
         with self._lock:
             if self._stopped is not None:
@@ -104,7 +104,7 @@ class EngineThread:
             if (sink, stream) in self._groups:
                 raise InvalidRequest(f"Stream {stream} is open already.")
             if isinstance(group, Group) and (adapter := group.request.adapter) is not None:
-                group.adapter_slot = self._steward.require_adapters().slot(adapter)
+                group.adapter_slot = self._management.require_adapters().slot(adapter)
             if not request.admitted and request.resume is None:
                 self._bound.check(group, self._engine.places, self._engine.latest_queue_time_s)
             self._groups[sink, stream] = group
@@ -138,7 +138,7 @@ class EngineThread:
     def _run(self) -> None:
         try:
             while self._stopped is None:
-                self._steward.tidy()
+                self._management.tidy()
                 if self._engine.idle or not self._inbox.empty():
                     self._take_call()
                 else:
@@ -159,7 +159,7 @@ class EngineThread:
             for answer in self._unanswered.copy():
                 with suppress(InvalidStateError):  # the disk's thread has just answered
                     answer.set_exception(EngineLost(self._stopped))
-            self._steward.close()
+            self._management.close()
             self._engine.close()
 
     def _take_call(self) -> None:
@@ -193,7 +193,7 @@ class EngineThread:
     def _obey(self, command: Command[Any], answer: Future[Any]) -> None:
         try:
             if isinstance(command, ManagementCommand | AdapterCommand):
-                self._steward.obey(command, answer)
+                self._management.obey(command, answer)
             elif isinstance(command, CacheCommand):
                 self._engine.obey(command, answer)
             else:
@@ -204,12 +204,12 @@ class EngineThread:
     def _free_adapters(self) -> None:
         with self._lock:
             used = (each.request.adapter for each in self._addresses if isinstance(each, Group))
-            self._steward.require_adapters().free_unused(
+            self._management.require_adapters().free_unused(
                 {each.digest for each in used if each}, cast(Slots, self._engine.runner)
             )
 
     def _admit(self, group: Open) -> None:
-        fate = self._steward.fate(group.request)
+        fate = self._management.fate(group.request)
         if fate == "wait":
             self._parked[group] = None
             return
@@ -223,7 +223,9 @@ class EngineThread:
         self._engine.add(group)
 
     def _review(self) -> None:
-        self._end([each for each in self._started if self._steward.fate(each.request) == "abort"])
+        self._end(
+            [each for each in self._started if self._management.fate(each.request) == "abort"]
+        )
         for group in list(self._parked):
             self._admit(group)
 

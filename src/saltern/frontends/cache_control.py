@@ -8,7 +8,11 @@ from itertools import takewhile, zip_longest
 from typing import Any
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.cache_commands import (
+from saltern.contracts.block_extras import Mark, mark_of
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
+from saltern.contracts.limits import MAX_PROMPTS
+from saltern.contracts.operating.cache_commands import (
     Evict,
     GetUsage,
     ReadEvents,
@@ -16,10 +20,6 @@ from saltern.contracts.cache_commands import (
     TakeEvents,
     Truncate,
 )
-from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.extras import Mark, mark_of
-from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
-from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.read_pace import ReadPace
 from saltern.contracts.sampling import check_token_ids
 from saltern.contracts.tenancy import Namespace

@@ -13,7 +13,7 @@ from saltern.contracts.client import EngineInfo
 from saltern.contracts.encoding import EncodeLimits, EncoderClient, EncodeRequest
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
-from saltern.text.inputs import Cut, Packed, Packer
+from saltern.text.encoder_inputs import Cut, Packed, Packer
 from saltern.text.tokenizer import Tokenizer
 
 Texts = str | Sequence[str]

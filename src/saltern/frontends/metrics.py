@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from saltern.contracts.adapters import Listing
-from saltern.contracts.monitor import (
+from saltern.contracts.state.monitor import (
     EngineMonitor,
     Histogram,
     Processes,

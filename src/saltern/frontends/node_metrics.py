@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from saltern.contracts.nodes import NodeStatus
+from saltern.contracts.operating.nodes import NodeStatus
 
 _Table = list[tuple[str, Callable[[NodeStatus], int], str]]
 _GAUGES: _Table = [

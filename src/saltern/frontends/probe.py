@@ -10,8 +10,8 @@ from saltern.contracts.encoding import EncoderClient, EncodeRequest
 from saltern.contracts.errors import EngineError
 from saltern.contracts.limits import MIN_PRIORITY
 from saltern.contracts.media import Media, MediaShape, Tile
-from saltern.contracts.monitor import EngineMonitor
 from saltern.contracts.request import Request, Sampling
+from saltern.contracts.state.monitor import EngineMonitor
 from saltern.frontends.tasks import running
 
 _LOOK_EVERY_S = 1

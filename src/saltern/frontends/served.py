@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from saltern.contracts.client import EngineClient, Health, wrong_kind
-from saltern.contracts.control import EngineControl
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.limits import MAX_PRIORITY, MAX_TOKENIZED, MIN_PRIORITY
 from saltern.contracts.media import Media
-from saltern.contracts.monitor import EngineMonitor
+from saltern.contracts.operating.control import EngineControl
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.contracts.sampling import SamplingParams
+from saltern.contracts.state.monitor import EngineMonitor
 from saltern.contracts.tenancy import Namespace, Tenant
 from saltern.formats.media.reader import MediaReader
 from saltern.frontends.collector import Collector

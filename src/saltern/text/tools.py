@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.lark import json_text
+from saltern.contracts.grammar.lark import json_text
 from saltern.contracts.limits import MAX_GRAMMAR_BYTES, MAX_TOOL_NAME_CHARACTERS, MAX_TOOLS
 from saltern.contracts.unicode import well_formed
 from saltern.text.conversation import Conversation

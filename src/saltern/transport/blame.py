@@ -9,7 +9,7 @@ many kills with no progress between them count as well.
 
 from collections.abc import Sequence
 
-from saltern.contracts.monitor import Death
+from saltern.contracts.state.monitor import Death
 
 MAX_CRASHES = 2
 SUSPICIOUS_KILLS = 4

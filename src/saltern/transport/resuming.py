@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import EngineError, EngineLost, InvalidRequest
 from saltern.contracts.host import Work
+from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import ACCEPTED, Request
 from saltern.transport.blame import Blame
 from saltern.transport.journal import Journal, RowJournal

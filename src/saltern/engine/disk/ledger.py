@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 
-from saltern.contracts.extras import Extras
+from saltern.contracts.block_extras import Extras
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.disk.labels import LABEL_BYTES
 from saltern.engine.disk.layout import Row

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from saltern.contracts.extras import Extras
+from saltern.contracts.block_extras import Extras
 
 _HEAD = struct.Struct("<II")  # the length and CRC-32 of what follows
 

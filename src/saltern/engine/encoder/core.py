@@ -11,12 +11,12 @@ import numpy as np
 import numpy.typing as npt
 
 from saltern.backends.encoding import EncoderRunner
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import ModelKind, wrong_kind
 from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import EngineError
+from saltern.contracts.operating.cache_commands import CacheCommand
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 from saltern.engine.encoder.checks import check_encoding
 from saltern.engine.encoder.plan import EncoderPlan
 from saltern.engine.encoder.queue import InputQueue, Step, Task

@@ -8,12 +8,12 @@ import logging
 from typing import NamedTuple
 
 from saltern.backends.runner import Runner
-from saltern.contracts.board import Board
+from saltern.contracts.block_extras import Mark
 from saltern.contracts.errors import SessionRefused
-from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import AbandonSession, HandoffCommand, KvSession, NameSession
 from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 from saltern.engine.handoff.client import Pull, Releaser
 from saltern.engine.handoff.side import Failures, Member, Membership
 from saltern.engine.handoff.trust import Subject

@@ -4,12 +4,12 @@ import math
 import time
 
 from saltern.backends.runner import NO_BLOCK, Runner
-from saltern.contracts.board import Board
+from saltern.contracts.block_extras import Mark
 from saltern.contracts.errors import RoleMismatch
-from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import FreeSession, HandoffCommand, KvSession
 from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.handoff.server import BlockServer
 from saltern.engine.handoff.sessions import Held, Sessions

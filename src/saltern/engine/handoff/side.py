@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from saltern.backends.runner import Runner
-from saltern.contracts.board import Board
+from saltern.contracts.block_extras import Mark
 from saltern.contracts.errors import RoleMismatch, SessionRefused, TransferFailed
-from saltern.contracts.extras import Mark
 from saltern.contracts.handoff import (
     ConnectPeer,
     DropPeer,
@@ -20,6 +19,7 @@ from saltern.contracts.handoff import (
     KvSession,
 )
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.handoff.peers import Peers
 from saltern.engine.handoff.trust import Trust

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from saltern.contracts.block_extras import Extras, Mark
 from saltern.contracts.errors import InvalidRequest, SessionRefused
-from saltern.contracts.extras import Extras, Mark
 from saltern.contracts.handoff import TRANSFER_VERSION, KvSession
 from saltern.contracts.request import Request
 from saltern.engine.disk.layout import Layout

@@ -10,8 +10,8 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from saltern.contracts.board import Board
 from saltern.contracts.kv_events import Chain, Change, Cursor, EventPage, KvEvent, Removed
+from saltern.contracts.state.board import Board
 
 BUFFER_BYTES = 8 * 2**20
 PAGE_EVENTS = 1024

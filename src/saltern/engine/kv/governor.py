@@ -9,8 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from saltern.contracts.board import Board
-from saltern.contracts.cache_commands import (
+from saltern.contracts.block_extras import extras_of
+from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.kv_events import MEMORY, Cursor, EventPage
+from saltern.contracts.operating.cache_commands import (
     CacheCommand,
     Evict,
     GetUsage,
@@ -20,9 +22,7 @@ from saltern.contracts.cache_commands import (
     Truncate,
     Usage,
 )
-from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.extras import extras_of
-from saltern.contracts.kv_events import MEMORY, Cursor, EventPage
+from saltern.contracts.state.board import Board
 from saltern.engine.kv.blocks import BlockPool
 from saltern.engine.kv.event_log import PAGE_EVENTS, EventLog
 from saltern.engine.kv.hashing import block_hash, root_hash

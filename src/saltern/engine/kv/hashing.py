@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 
-from saltern.contracts.extras import Extras
+from saltern.contracts.block_extras import Extras
 from saltern.contracts.tenancy import Namespace
 
 

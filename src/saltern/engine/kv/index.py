@@ -11,7 +11,7 @@ from itertools import groupby
 
 from saltern.backends.runner import NO_BLOCK
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.extras import Extras
+from saltern.contracts.block_extras import Extras
 from saltern.contracts.kv_events import DISK, MEMORY, Change, Created, Removed, Stored, Updated
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.kv.hashing import event_hash

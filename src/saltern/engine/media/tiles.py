@@ -2,8 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 
+from saltern.contracts.block_extras import Mark, mark_of, tile_hash
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.extras import Mark, mark_of, tile_hash
 from saltern.contracts.media import UUID_RULE, Media, MediaShape, is_uuid
 from saltern.contracts.request import Request
 

@@ -23,9 +23,9 @@ from saltern.contracts.adapters import (
     find,
     not_loaded,
 )
-from saltern.contracts.board import Board
 from saltern.contracts.errors import AdapterClash, InvalidOption, InvalidRequest, ModelError
 from saltern.contracts.option_kinds import format_size
+from saltern.contracts.state.board import Board
 from saltern.engine.operating.adapter_files import AdapterFiles
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.peft import open_peft

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Protocol
 
 from saltern.contracts.errors import EngineError, InvalidOption, InvalidRequest, ModelError
-from saltern.contracts.management import UpdateWeights
+from saltern.contracts.operating.management import UpdateWeights
 from saltern.contracts.progress import Advance, Progress
 from saltern.engine.operating import new_weights
 from saltern.engine.operating.adapters import Adapters

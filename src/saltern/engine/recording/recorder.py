@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from saltern.backends.runner import NO_TOKEN, Draw, Runner, Score, Slice
-from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import Delta, FinishReason, PromptReport, TokenScore
+from saltern.contracts.state.board import Board
 from saltern.engine.handoff.side import Side
 from saltern.engine.kv.cache import KvCache
 from saltern.engine.meter import Meter

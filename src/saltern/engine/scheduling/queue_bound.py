@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 from saltern.engine.stepped import Open
 
 _LONGEST_RETRY_S = 60

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.request import ACCEPTED, Delta
+from saltern.contracts.state.board import Board
 from saltern.engine.grammar.guide import Guide
 from saltern.engine.handoff.side import Side
 from saltern.engine.kv.blocks import BlockPool

@@ -24,7 +24,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from saltern.backends.runner import Capacity
-from saltern.contracts.board import Board
+from saltern.contracts.state.board import Board
 from saltern.contracts.tenancy import Tenant
 from saltern.engine.handoff.side import Side
 from saltern.engine.kv.blocks import blocks_for

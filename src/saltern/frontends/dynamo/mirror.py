@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from saltern.contracts.extras import Extras
+from saltern.contracts.block_extras import Extras
 from saltern.contracts.kv_events import Change, Created, Removed, Stored
 
 

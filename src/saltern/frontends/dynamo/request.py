@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Struct, field
 
 from saltern.contracts.errors import InvalidRequest, SessionRefused
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.handoff import KvSession
 from saltern.contracts.sampling import SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
 

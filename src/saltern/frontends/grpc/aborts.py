@@ -15,7 +15,6 @@ from typing import Any
 
 from grpc import StatusCode
 
-from saltern.contracts.control import Command
 from saltern.contracts.errors import (
     InvalidRequest,
     SalternError,
@@ -24,10 +23,11 @@ from saltern.contracts.errors import (
     SessionRefused,
 )
 from saltern.contracts.handoff import AbandonSession, FreeSession, KvSession
-from saltern.contracts.holds import any_tenant_key, session_key
-from saltern.contracts.management import AbortRequests
 from saltern.contracts.openengine import schema
 from saltern.contracts.openengine.sessions import read_session
+from saltern.contracts.operating.control import Command
+from saltern.contracts.operating.management import AbortRequests
+from saltern.contracts.state.holds import any_tenant_key, session_key
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import Refusal
 from saltern.frontends.http.context import ServerContext

@@ -11,8 +11,8 @@ from saltern.contracts.sampling import SamplingParams
 from saltern.frontends.grpc.errors import Unsupported
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.served import Job, ServedModel, Update
-from saltern.frontends.speech.hearing import hear, placeholders
 from saltern.frontends.speech.transcription import Transcription
+from saltern.frontends.speech.window import hear, placeholders
 from saltern.text.speech.mel import WINDOW, Samples
 
 _PART = "media[0]"

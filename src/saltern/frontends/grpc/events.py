@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from typing import Any
 
+from saltern.contracts.block_extras import Extras
 from saltern.contracts.errors import EngineError, InvalidRequest, SalternError
-from saltern.contracts.extras import Extras
 from saltern.contracts.kv_events import (
     DISK,
     MEMORY,

@@ -34,7 +34,7 @@ from saltern.frontends.grpc.request import (
 )
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.wire.allowance import MediaAllowance
-from saltern.frontends.http.wire.pacing import VALUE_BYTES, Lanes, Workers
+from saltern.frontends.pacing import VALUE_BYTES, TenantWorkers, Workers
 from saltern.frontends.served import Job
 
 MAX_ID_CHARACTERS = 256
@@ -87,8 +87,8 @@ class Generation:
 
     async def _serve(self, state: _State, reserve: Callable[[int], None]) -> None:
         call = state.call
-        lanes = Lanes(self._workers, call.tenant_name)
-        order = await self._read(state, lanes, reserve)
+        workers = TenantWorkers(self._workers, call.tenant_name)
+        order = await self._read(state, workers, reserve)
         with self._opened(order.job.request, state) as request:
             call.fields["prompt_tokens"] = len(request.prompt)
             order = replace(order, job=replace(order.job, request=request))
@@ -97,13 +97,15 @@ class Generation:
             elif request.hold_kv:
                 await self._prefill(order, state)
             else:
-                await self._stream(order, state, lanes)
+                await self._stream(order, state, workers)
 
-    async def _read(self, state: _State, lanes: Lanes, reserve: Callable[[int], None]) -> Order:
+    async def _read(
+        self, state: _State, workers: TenantWorkers, reserve: Callable[[int], None]
+    ) -> Order:
         call = state.call
         data = await call.request()
         with call.uploads.holding(call.tenant_name, len(data)):
-            order = await lanes.run(len(data), partial(self._prepare, data, state, reserve))
+            order = await workers.run(len(data), partial(self._prepare, data, state, reserve))
             return order if isinstance(order, Order) else await self._model.reader.run(order)
 
     def _prepare(
@@ -163,7 +165,7 @@ class Generation:
                 created_s=created_s,
             )
 
-    async def _stream(self, order: Order, state: _State, lanes: Lanes) -> None:
+    async def _stream(self, order: Order, state: _State, workers: TenantWorkers) -> None:
         call, answer = state.call, Answer(order, self._model)
         per_token = VALUE_BYTES * (1 + (order.job.request.sampling.prompt_logprobs or 0))
         prompt_sent = False
@@ -176,7 +178,7 @@ class Generation:
                     continue
                 if result.prompt_logprobs is not None and not prompt_sent:
                     prompt_sent, size_bytes = True, per_token * len(result.prompt_logprobs)
-                    await call.send(await lanes.run(size_bytes, partial(answer.prompt, result)))
+                    await call.send(await workers.run(size_bytes, partial(answer.prompt, result)))
                 for response in answer.update(result, choice):
                     await call.reply(response)
 

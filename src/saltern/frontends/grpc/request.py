@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, RoleMismatch
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.handoff import KvSession
 from saltern.contracts.limits import MAX_GRAMMAR_BYTES, MAX_STOP_STRINGS
 from saltern.contracts.openengine import schema
 from saltern.contracts.openengine.sessions import read_session
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.grpc.audio import Recording, read_audio
 from saltern.frontends.grpc.errors import Unsupported
 from saltern.frontends.grpc.media import read_media

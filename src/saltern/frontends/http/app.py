@@ -23,10 +23,10 @@ from saltern.frontends.http.wire.access import require_api_key
 from saltern.frontends.http.wire.cors import CrossOrigin
 from saltern.frontends.http.wire.errors import HttpError, error_response, quote
 from saltern.frontends.http.wire.intake import Intake
-from saltern.frontends.http.wire.pacing import Paced
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.request_log import RequestLog
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.pacing import Paced
 
 
 def create_openai_router(context: ServerContext) -> APIRouter:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.nodes import NodeTable
+from saltern.contracts.operating.nodes import NodeTable
 from saltern.contracts.option_kinds import Origins, Seconds
 from saltern.frontends.callers.keys import Keyring, TenantTable
 from saltern.frontends.callers.tenants_file import TenantsFile

@@ -16,8 +16,8 @@ from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.routes.status import health_response
 from saltern.frontends.http.wire.cors import CrossOrigin
 from saltern.frontends.http.wire.errors import error_response, unavailable
-from saltern.frontends.http.wire.pacing import Paced
 from saltern.frontends.http.wire.request_log import RequestLog
+from saltern.frontends.pacing import Paced
 
 _LOADING = "The model is loading."
 _FEW_REQUESTS = 8

@@ -17,8 +17,8 @@ from saltern.contracts.tenancy import Tenant
 from saltern.frontends.outputs import CompletionOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.frontends.speech.attempts import NO_SPEECH_PROB, RETRY_TEMPERATURES, Attempt, judge
-from saltern.frontends.speech.hearing import Window, hear, placeholders
-from saltern.frontends.speech.scribe import OVERLAP, Phrase, Piece, Scribe
+from saltern.frontends.speech.stitcher import OVERLAP, Phrase, Piece, Stitcher
+from saltern.frontends.speech.window import Window, hear, placeholders
 from saltern.text.speech import pauses
 from saltern.text.speech.mel import SAMPLE_RATE, WINDOW, Samples
 from saltern.text.speech.segments import read_spans
@@ -85,7 +85,7 @@ class Transcription:
         self._languages = tuple(dict.fromkeys(languages or self._whisper.languages))
         self._retries = RETRY_TEMPERATURES if fallback and not params.temperature else ()
         self._retry_seed = 0 if params.seed is None else self.job.request.sampling.seed
-        self._scribe = Scribe(self._whisper, self.transcript, params.max_tokens)
+        self._stitcher = Stitcher(self._whisper, self.transcript, params.max_tokens)
         self._uuid = uuid
 
     async def run(self, samples: Samples) -> AsyncGenerator[Piece | None, None]:
@@ -99,7 +99,7 @@ class Transcription:
         except _Aborted:
             transcript.finish_reason = "abort"
         else:
-            transcript.finish_reason = "length" if self._scribe.full else "stop"
+            transcript.finish_reason = "length" if self._stitcher.full else "stop"
         if not self.job.request.admitted:  # there was only silence
             yield None
 
@@ -114,7 +114,7 @@ class Transcription:
         timestamps = self._opening.timestamps or len(samples) > WINDOW
         start = 0
         held: Phrase | None = None  # it may end in half a word, so the next window overlaps it
-        while start < len(samples) and not self._scribe.full:
+        while start < len(samples) and not self._stitcher.full:
             stop, window = await asyncio.to_thread(self._cut, samples, start)
             heard = _Heard([], stop - start)
             if window is not None:
@@ -124,7 +124,7 @@ class Transcription:
                             yield None
                         else:
                             heard = item
-            phrases = heard.phrases if held is None else self._scribe.joined(held, heard.phrases)
+            phrases = heard.phrases if held is None else self._stitcher.joined(held, heard.phrases)
             if phrases is None:  # go on from the cut, which at least repeats nothing
                 assert held is not None
                 phrases, held, start = [held], None, start + OVERLAP
@@ -135,7 +135,7 @@ class Transcription:
                 held, start = phrases.pop(), stop - OVERLAP
             else:
                 held, start = None, stop
-            for piece in self._scribe.write(phrases):
+            for piece in self._stitcher.write(phrases):
                 yield piece
 
     def _cut(self, samples: Samples, start: int) -> tuple[int, Window | None]:

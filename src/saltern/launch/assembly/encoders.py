@@ -7,10 +7,10 @@ from pathlib import Path
 
 from saltern.backends.choice import encoder_backend, usable_bytes
 from saltern.backends.encoding import EncoderBackend, EncoderRunner
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import Progress
+from saltern.contracts.state.board import Board
 from saltern.engine.encoder.core import EncoderEngine, kind_of
 from saltern.engine.encoder.plan import EncoderPlan, plan_encoder
 from saltern.engine.operating.editions import Editions, open_edition

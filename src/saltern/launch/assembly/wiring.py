@@ -13,12 +13,12 @@ from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.backends.ops import Model
 from saltern.backends.runner import Backend, Capacity, Footprint, Runner
 from saltern.contracts.adapters import MAX_ADAPTERS
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.option_kinds import format_size
 from saltern.contracts.options import EngineOptions
 from saltern.contracts.progress import Progress
+from saltern.contracts.state.board import Board
 from saltern.engine.core import Engine
 from saltern.engine.disk.folder import Folder
 from saltern.engine.disk.labels import load_key

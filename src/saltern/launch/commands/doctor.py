@@ -10,9 +10,9 @@ from saltern.backends.cpu.library import available_tiers, choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus, usable_memory_bytes
 from saltern.backends.ops import Model, tower_of
 from saltern.backends.runner import Footprint
-from saltern.contracts.board import Board
 from saltern.contracts.option_kinds import format_size
 from saltern.contracts.options import EngineOptions, ModelOptions
+from saltern.contracts.state.board import Board
 from saltern.engine.operating.adapters import Adapters
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.launch.assembly.encoders import plan_encoder_backend

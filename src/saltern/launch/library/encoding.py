@@ -13,7 +13,7 @@ from saltern.frontends.served import check_priority
 from saltern.launch.library.arguments import as_tenant, new_id
 from saltern.launch.library.blocking import run_blocking
 from saltern.launch.library.life import Life
-from saltern.text.inputs import Cut
+from saltern.text.encoder_inputs import Cut
 
 
 class Encoding(Life):

@@ -16,9 +16,9 @@ from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOption
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.frontends.served import ServedModel
-from saltern.launch.assembly.joining import Attachment, serve_model
 from saltern.launch.assembly.preparing import prepare_model
 from saltern.launch.assembly.publishing import Publishing
+from saltern.launch.assembly.served_model import Attachment, serve_model
 from saltern.launch.assembly.wiring import load_engine
 from saltern.launch.processes.directory import Directory, Lease
 from saltern.launch.processes.supervisor import Plan, Supervisor

@@ -12,7 +12,7 @@ from saltern.contracts.adapters import Adapter
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.batch import Batch
+from saltern.frontends.job_group import JobGroup
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job
 from saltern.frontends.speech.transcription import Transcription
@@ -178,7 +178,7 @@ class LLM(Encoding, Controls):
         results = []
         with Adapters(self.served).held(adapter, "adapter") as held:
             for jobs in waves:
-                batch = Batch(self.served, [_adapted(job, held) for job in jobs], admitted=True)
+                batch = JobGroup(self.served, [_adapted(job, held) for job in jobs], admitted=True)
                 results += run_blocking(batch.complete())
         return results
 

@@ -11,7 +11,7 @@ import uvloop
 
 from saltern.contracts.client import EngineClient
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.nodes import NodeStatus
+from saltern.contracts.operating.nodes import NodeStatus
 from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.launch.listening.network import listen, url_of
 from saltern.launch.listening.routed import RoutedServer

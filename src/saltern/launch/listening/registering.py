@@ -7,7 +7,7 @@ from typing import cast
 
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.handoff import Role
-from saltern.contracts.nodes import INSTANCE_HEADER, ROLE_NUMBERS
+from saltern.contracts.operating.nodes import INSTANCE_HEADER, ROLE_NUMBERS
 from saltern.contracts.options import ProxyOptions, ServerOptions
 from saltern.transport import operator_http
 from saltern.transport.remote.target import Target

@@ -21,8 +21,8 @@ from saltern.frontends.http import ServerContext
 from saltern.frontends.http.routes.nodes import nodes_router
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.served import ServedModel
-from saltern.launch.assembly.joining import serve_model
 from saltern.launch.assembly.preparing import Prepared, prepare_text
+from saltern.launch.assembly.served_model import serve_model
 from saltern.launch.listening.http_server import HANG_UP_S, HttpServer
 from saltern.models.registry import find_vocab_size
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import EngineError
-from saltern.contracts.monitor import DeathCause, Phase
+from saltern.contracts.state.board import Board
+from saltern.contracts.state.monitor import DeathCause, Phase
 from saltern.launch.processes.child import Child, describe_exit
 from saltern.launch.processes.restarts import Streak, came_from_outside, out_of_memory_kills
 

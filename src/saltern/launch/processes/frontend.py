@@ -18,7 +18,7 @@ from saltern.contracts.errors import SHUT_DOWN, InvalidOption
 from saltern.contracts.options import ServerOptions
 from saltern.frontends.http import ServerContext
 from saltern.frontends.served import ServedModel
-from saltern.launch.assembly.joining import Attachment
+from saltern.launch.assembly.served_model import Attachment
 from saltern.launch.listening.http_server import HANG_UP_S, HttpServer
 from saltern.launch.logs import log_to_stderr
 from saltern.launch.processes.directory import Directory

@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import SalternError
+from saltern.contracts.state.board import Board
 from saltern.launch.processes.child import Child, describe_exit
 from saltern.launch.processes.restarts import Streak, came_from_outside
 

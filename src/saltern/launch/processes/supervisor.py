@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import SHUT_DOWN, SalternError
 from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions
 from saltern.contracts.progress import Progress
+from saltern.contracts.state.board import Board
 from saltern.launch.processes.child import Child, describe_exit
 from saltern.launch.processes.directory import Lease
 from saltern.launch.processes.engine_keeper import EngineKeeper

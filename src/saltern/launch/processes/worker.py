@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import ModelError
 from saltern.contracts.options import EngineOptions
+from saltern.contracts.state.board import Board
 from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread
 from saltern.formats.checkpoint import open_checkpoint

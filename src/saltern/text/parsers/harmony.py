@@ -9,7 +9,7 @@ The recipient may also stand before the channel. A call ends the reply, with `<|
 
 import re
 
-from saltern.contracts.lark import text_fragment
+from saltern.contracts.grammar.lark import text_fragment
 from saltern.text.history import one_call_each
 from saltern.text.parsers.events import Reasoning, Text
 from saltern.text.parsers.format import CallFormat, CallGrammar, ThinkingFormat

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from saltern.contracts.lark import text_fragment
+from saltern.contracts.grammar.lark import text_fragment
 from saltern.text.parsers.reply import END, Reply
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

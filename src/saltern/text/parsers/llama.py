@@ -1,6 +1,6 @@
 """Llama 3: `{"name": ..., "parameters": {...}}`, as the whole reply or after `<|python_tag|>`."""
 
-from saltern.contracts.lark import text_fragment
+from saltern.contracts.grammar.lark import text_fragment
 from saltern.text.history import one_call_each
 from saltern.text.parsers.format import CallFormat, CallGrammar
 from saltern.text.parsers.json_call import call_object, read_call_object

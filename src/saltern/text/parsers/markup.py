@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from saltern.contracts.errors import InvalidOption, InvalidRequest
-from saltern.contracts.lark import json_fragment, lark_fragment
+from saltern.contracts.grammar.lark import json_fragment, lark_fragment
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
 from saltern.contracts.request import Grammar
 from saltern.contracts.sampling import SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.formats.vocabulary import Vocabulary
 from saltern.text.parsers import harmony, hermes, llama, mistral
 from saltern.text.parsers.arguments import enforced_schema, outline

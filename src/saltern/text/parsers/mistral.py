@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from saltern.contracts.lark import text_fragment
+from saltern.contracts.grammar.lark import text_fragment
 from saltern.contracts.limits import MAX_TOOL_NAME_CHARACTERS
 from saltern.text.messages import Message
 from saltern.text.parsers.format import CallFormat, CallGrammar

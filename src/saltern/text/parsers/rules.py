@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from saltern.contracts.lark import text_fragment
+from saltern.contracts.grammar.lark import text_fragment
 from saltern.text.parsers.reply import Start
 
 ANY_TEXT = "/(?s:.*)/"

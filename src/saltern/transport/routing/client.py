@@ -8,9 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import cast
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import Health, Load
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.errors import (
     SHUT_DOWN,
     EngineLost,
@@ -18,11 +16,13 @@ from saltern.contracts.errors import (
     Overloaded,
     SalternError,
 )
-from saltern.contracts.holds import any_tenant_key, session_key
-from saltern.contracts.management import AbortRequests
-from saltern.contracts.monitor import Processes, Statistics
+from saltern.contracts.operating.control import Answer, Command
+from saltern.contracts.operating.management import AbortRequests
 from saltern.contracts.options import RouteOptions
 from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.contracts.state.board import Board
+from saltern.contracts.state.holds import any_tenant_key, session_key
+from saltern.contracts.state.monitor import Processes, Statistics
 from saltern.transport.routing.flight import Fleet, Flight
 from saltern.transport.routing.node import Node
 from saltern.transport.routing.placement import Placement

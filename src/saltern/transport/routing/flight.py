@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass, replace
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import (
     HANDOFF_ERRORS,
     Asleep,
@@ -19,6 +18,7 @@ from saltern.contracts.errors import (
     UnknownAdapter,
 )
 from saltern.contracts.request import ACCEPTED, Delta, Request
+from saltern.contracts.state.board import Board
 from saltern.transport.journal import Journal
 from saltern.transport.routing.index import Prompt
 from saltern.transport.routing.node import Node

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.extras import Extras, Mark, extras_of, mark_of
+from saltern.contracts.block_extras import Extras, Mark, extras_of, mark_of
 from saltern.contracts.kv_events import Change, Created, Removed, Stored
 from saltern.contracts.media import MediaShape
 from saltern.contracts.request import Request

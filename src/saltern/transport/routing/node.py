@@ -11,7 +11,7 @@ from saltern.contracts.client import Load
 from saltern.contracts.errors import SalternError
 from saltern.contracts.handoff import Role
 from saltern.contracts.kv_events import Created, EventPage
-from saltern.contracts.nodes import NodeStatus
+from saltern.contracts.operating.nodes import NodeStatus
 from saltern.transport.remote.client import Description, RemoteEngine
 from saltern.transport.routing.index import CacheView
 from saltern.transport.routing.placement import Account

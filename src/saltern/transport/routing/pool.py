@@ -16,7 +16,7 @@ from pathlib import Path
 from saltern.contracts.adapters import MAX_ADAPTERS, Listed, Listing
 from saltern.contracts.errors import InvalidOption, SalternError
 from saltern.contracts.handoff import Role
-from saltern.contracts.nodes import NodeStatus
+from saltern.contracts.operating.nodes import NodeStatus
 from saltern.transport.remote.client import Description, RemoteEngine
 from saltern.transport.remote.locate import locate
 from saltern.transport.routing.node import Node, NodeState

@@ -2,8 +2,8 @@
 
 import time
 
-from saltern.contracts.board import Board
 from saltern.contracts.request import Delta, PromptReport, Request
+from saltern.contracts.state.board import Board
 
 
 class Tally:

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from saltern.contracts.board import Board
 from saltern.contracts.errors import Overloaded
 from saltern.contracts.request import Request
+from saltern.contracts.state.board import Board
 
 MAX_WAITING = 1024  # for each tenant
 

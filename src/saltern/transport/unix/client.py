@@ -7,14 +7,14 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineInfo, Health, Load
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest, only_rows
 from saltern.contracts.errors import SHUT_DOWN, EngineLost
 from saltern.contracts.host import Work
-from saltern.contracts.monitor import Processes, Statistics
+from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import Delta, Request
+from saltern.contracts.state.board import Board
+from saltern.contracts.state.monitor import Processes, Statistics
 from saltern.transport.unix.connection import Connection
 
 

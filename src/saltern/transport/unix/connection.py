@@ -12,10 +12,10 @@ from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded
 from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow, SalternError
 from saltern.contracts.host import Work
+from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import ACCEPTED, Delta
 from saltern.transport.unix import messages
 from saltern.transport.unix.frames import FrameReader, ProtocolError

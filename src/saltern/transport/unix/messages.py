@@ -9,9 +9,7 @@ from msgspec import Raw, Struct
 from msgspec.msgpack import Decoder, encode
 
 from saltern.contracts.adapters import AdapterCommand
-from saltern.contracts.cache_commands import CacheCommand
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.control import Answer, Command
 from saltern.contracts.encoding import Encoded, EncodeRequest
 from saltern.contracts.errors import (
     AdapterClash,
@@ -27,7 +25,9 @@ from saltern.contracts.errors import (
     UnknownAdapter,
 )
 from saltern.contracts.host import Work
-from saltern.contracts.management import ManagementCommand
+from saltern.contracts.operating.cache_commands import CacheCommand
+from saltern.contracts.operating.control import Answer, Command
+from saltern.contracts.operating.management import ManagementCommand
 from saltern.contracts.request import Delta, Grammar, Request
 from saltern.transport.unix.frames import ProtocolError, pack_frame
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import zmq
 
-from saltern.contracts.cache_commands import ReadEvents
 from saltern.contracts.errors import EngineLost
 from saltern.contracts.host import EngineHost
 from saltern.contracts.kv_events import Cursor, EventPage
+from saltern.contracts.operating.cache_commands import ReadEvents
 from saltern.contracts.read_pace import ReadPace
 from saltern.transport.zeromq.batches import History, pack_batch, pack_batches
 from saltern.transport.zeromq.sockets import EventSockets

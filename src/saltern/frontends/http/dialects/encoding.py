@@ -18,11 +18,11 @@ from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, check_model
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.body import Unsupported
-from saltern.frontends.http.wire.connection import while_connected
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.request_log import note
-from saltern.text.inputs import Cut
+from saltern.frontends.http.wire.streams import while_connected
+from saltern.text.encoder_inputs import Cut
 
 
 class EncodeFields(CallFields):
@@ -60,14 +60,14 @@ async def answer_with_rows(
     id_prefix: str,
 ) -> Response:
     """`prepare` takes the reply's id, and tokenizes and checks everything before work starts."""
-    model, lanes = context.model, intake.lanes_of(request)
+    model, workers = context.model, intake.workers_of(request)
     encoder = model.require_encoder()
     body, size_bytes = await intake.read(request, kind)
     check_model(body.model, model)
     Namespace(cache_salt=body.cache_salt)  # checks it; nothing is cached
     ticket = Ticket(request, model, body.session)
     reply_id = f"{id_prefix}-{body.request_id or uuid.uuid4().hex}"
-    spelling = await lanes.run(size_bytes, partial(prepare, body, encoder, reply_id))
+    spelling = await workers.run(size_bytes, partial(prepare, body, encoder, reply_id))
     work = replace(
         spelling.request,
         tenant=ticket.tenant,
@@ -89,7 +89,7 @@ async def answer_with_rows(
         "system_fingerprint": ticket.fingerprint,
     }
     usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-    return await lanes.run(
+    return await workers.run(
         size_bytes + len(rows.data),  # a reply may repeat the texts
         lambda: json_response({**head, **spelling.fields(rows), "usage": usage}),
     )

@@ -10,26 +10,26 @@ from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
-from saltern.frontends.batch import Batch
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields
 from saltern.frontends.http.dialects.media import prepared
 from saltern.frontends.http.dialects.migration import migrated
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.dialects.usage import Usage
-from saltern.frontends.http.wire.connection import (
+from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.replies import json_response
+from saltern.frontends.http.wire.request_log import note
+from saltern.frontends.http.wire.router import when_answered
+from saltern.frontends.http.wire.streams import (
     Events,
     EventStream,
     Framing,
     interleave,
     while_connected,
 )
-from saltern.frontends.http.wire.intake import Intake
-from saltern.frontends.http.wire.pacing import VALUE_BYTES, Lanes
-from saltern.frontends.http.wire.replies import json_response
-from saltern.frontends.http.wire.request_log import note
-from saltern.frontends.http.wire.router import when_answered
+from saltern.frontends.job_group import JobGroup
 from saltern.frontends.outputs import CompletionOutput, Logprob, RequestOutput
+from saltern.frontends.pacing import VALUE_BYTES, TenantWorkers
 from saltern.frontends.served import Job, ServedModel
 
 Fields = TypeVar("Fields", bound=CallFields)
@@ -90,7 +90,7 @@ async def answer(
     id_prefix: str,
 ) -> Response:
     """`prepare` tokenizes and checks everything before work starts."""
-    model, lanes = context.model, intake.lanes_of(request)
+    model, workers = context.model, intake.workers_of(request)
     model.info.require("generator")
     body, size_bytes = await intake.read(request, kind)
     model = await migrated(request, model, body)
@@ -100,21 +100,21 @@ async def answer(
     dialect = await prepared(
         request, intake, model, body, size_bytes, lambda model: prepare(body, model, stamp)
     )
-    batch, usage = batch_of(ticket, model, dialect.jobs), Usage()
+    group, usage = group_of(ticket, model, dialect.jobs), Usage()
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, usage))
     if body.stream:
-        stream = _Stream(batch, ticket, dialect, usage, lanes)
+        stream = _Stream(group, ticket, dialect, usage, workers)
         return EventStream(stream.events(context.keep_alive_s), dialect.framing)
-    results = await while_connected(request.receive, batch.complete())
+    results = await while_connected(request.receive, group.complete())
     ticket.release()
     size_bytes = sum(map(_reply_bytes, dialect.jobs, results))
-    return await lanes.run(size_bytes, partial(_whole_reply, dialect, usage, results))
+    return await workers.run(size_bytes, partial(_whole_reply, dialect, usage, results))
 
 
-def batch_of(ticket: Ticket, model: ServedModel, jobs: Sequence[Job]) -> Batch:
+def group_of(ticket: Ticket, model: ServedModel, jobs: Sequence[Job]) -> JobGroup:
     """Every route's way to the engine. The tenant is set here, so no dialect has a say in it."""
-    return Batch(model, [ticket.applied_to(job) for job in jobs])
+    return JobGroup(model, [ticket.applied_to(job) for job in jobs])
 
 
 def _reply_bytes(job: Job, result: RequestOutput) -> int:
@@ -150,11 +150,11 @@ def _whole_reply(dialect: Dialect, usage: Usage, results: list[RequestOutput]) -
 
 @dataclass(frozen=True, slots=True)
 class _Stream:
-    batch: Batch
+    group: JobGroup
     ticket: Ticket
     dialect: Dialect
     usage: Usage
-    lanes: Lanes
+    workers: TenantWorkers
 
     async def events(self, keep_alive_s: float) -> Events:
         sources = [self._of_job(number, job) for number, job in enumerate(self.dialect.jobs)]
@@ -170,7 +170,7 @@ class _Stream:
         first_index = prompt_number * job.request.n
         started: set[int] = set()
         counted = Usage()
-        async with aclosing(self.batch.run(prompt_number)) as updates:
+        async with aclosing(self.group.run(prompt_number)) as updates:
             async for result, out in updates:
                 if out is None:
                     yield b""  # accepted, so the status is known
@@ -191,6 +191,6 @@ class _Stream:
                 started.add(out.index)
                 if part.first and result.prompt_logprobs:  # every choice may repeat all of them
                     write = partial(dialect.events, part, usage)
-                    yield await self.lanes.run(_reply_bytes(job, result), write)
+                    yield await self.workers.run(_reply_bytes(job, result), write)
                 else:
                     yield dialect.events(part, usage)

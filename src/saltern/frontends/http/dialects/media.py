@@ -9,8 +9,8 @@ from fastapi import Request
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_TOKENIZED
 from saltern.frontends.http.wire.body import Body
-from saltern.frontends.http.wire.connection import while_connected
 from saltern.frontends.http.wire.intake import Intake
+from saltern.frontends.http.wire.streams import while_connected
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.prompts.truncation import Truncation
 from saltern.frontends.served import ServedModel
@@ -71,10 +71,10 @@ async def prepared(
     work: Callable[[ServedModel], T],
 ) -> T:
     """Make the prompt of a body. One with media may wait for a URL, so it has other threads."""
-    lanes, fields = intake.lanes_of(request), dict(body)
-    if model.vision is None or not await lanes.run(size_bytes, partial(_holds_media, fields)):
-        return await lanes.run(size_bytes, partial(work, model))
-    private = model.within(lanes.tenant, fields.get("cache_salt"), intake.media_of(request))
+    workers, fields = intake.workers_of(request), dict(body)
+    if model.vision is None or not await workers.run(size_bytes, partial(_holds_media, fields)):
+        return await workers.run(size_bytes, partial(work, model))
+    private = model.within(workers.tenant, fields.get("cache_salt"), intake.media_of(request))
     return await while_connected(request.receive, model.reader.run(partial(work, private)))
 
 

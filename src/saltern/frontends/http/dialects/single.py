@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.sampling import SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.http.dialects.fields import SamplingFields
 from saltern.frontends.http.dialects.media import MediaFields
 from saltern.frontends.http.wire.body import Unsupported

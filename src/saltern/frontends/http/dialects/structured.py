@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.structured import StructuredOutputs
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.frontends.http.wire.body import Body, Items, described
 from saltern.frontends.http.wire.errors import quote
 

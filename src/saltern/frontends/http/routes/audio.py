@@ -16,13 +16,13 @@ from saltern.frontends.http.dialects.call import CallFields, check_model
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.access import has_foreign_origin, require_service
 from saltern.frontends.http.wire.body import Unsupported, checked_body, documented
-from saltern.frontends.http.wire.connection import Events, EventStream, interleave, while_connected
 from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.form import FORM, boundary_of, parse_form
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import event, json_response
 from saltern.frontends.http.wire.request_log import note
 from saltern.frontends.http.wire.router import group_router, when_answered
+from saltern.frontends.http.wire.streams import Events, EventStream, interleave, while_connected
 from saltern.frontends.served import ServedModel
 from saltern.frontends.speech.transcription import Transcription
 from saltern.text.speech.languages import NAMES
@@ -124,13 +124,13 @@ def audio_router(context: ServerContext, intake: Intake) -> APIRouter:
 
 
 async def _answer(request: Request, task: Task, context: ServerContext, intake: Intake) -> Response:
-    model, lanes = context.model, intake.lanes_of(request)
+    model, workers = context.model, intake.workers_of(request)
     model.require_speech()
     body = await _read(request, context, intake)
     check_model(body.model, model)
     ticket = Ticket(request, model, body.session)
     reply_id = f"audio-{body.request_id or uuid.uuid4().hex}"
-    work = await lanes.run(len(body.prompt), partial(body.prepare, model, task, reply_id))
+    work = await workers.run(len(body.prompt), partial(body.prepare, model, task, reply_id))
     work.job = ticket.applied_to(work.job)
     note(request.scope, reply_id=reply_id)
     when_answered(request, partial(_note_usage, request, work.transcript))
@@ -143,7 +143,7 @@ async def _answer(request: Request, task: Task, context: ServerContext, intake: 
         return EventStream(interleave([events], keep_alive_s=context.keep_alive_s))
     await while_connected(request.receive, work.complete(samples))
     ticket.release()
-    return await lanes.run(16 * len(work.transcript.token_ids), reply.whole)
+    return await workers.run(16 * len(work.transcript.token_ids), reply.whole)
 
 
 async def _read(request: Request, context: ServerContext, intake: Intake) -> AudioBody:
@@ -154,7 +154,7 @@ async def _read(request: Request, context: ServerContext, intake: Intake) -> Aud
             raise HttpError(403, "a form from another origin needs --allowed-origins, or a key")
     boundary = boundary_of(request.headers.get("content-type", ""))
     data = await intake.read_bytes(request)
-    return await intake.lanes_of(request).run(
+    return await intake.workers_of(request).run(
         len(data), lambda: checked_body(parse_form(data, boundary, lists=_LISTS), AudioBody)
     )
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
-from saltern.contracts.cache_commands import Truncate
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.operating.cache_commands import Truncate
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.http.context import ServerContext

@@ -14,11 +14,11 @@ from saltern.frontends.http.dialects.media import ImageDataFields
 from saltern.frontends.http.dialects.usage import Usage
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Items, Unsupported, documented
-from saltern.frontends.http.wire.connection import UNTIL_DONE
 from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import event
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.http.wire.streams import UNTIL_DONE
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel

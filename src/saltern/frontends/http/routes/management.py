@@ -12,8 +12,7 @@ from pydantic import Field
 from starlette.background import BackgroundTask
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.holds import any_tenant_key, session_key
-from saltern.contracts.management import (
+from saltern.contracts.operating.management import (
     DRAIN_TIMEOUT_S,
     PARTS,
     AbortRequests,
@@ -23,6 +22,7 @@ from saltern.contracts.management import (
     Wake,
 )
 from saltern.contracts.option_kinds import Seconds
+from saltern.contracts.state.holds import any_tenant_key, session_key
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from saltern.contracts.errors import InvalidRequest, SalternError
 from saltern.contracts.handoff import Role
-from saltern.contracts.nodes import INSTANCE_HEADER, ROLE_NUMBERS, NodeStatus, NodeTable
+from saltern.contracts.operating.nodes import INSTANCE_HEADER, ROLE_NUMBERS, NodeStatus, NodeTable
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented

@@ -15,7 +15,7 @@ from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.router import group_router
-from saltern.text.inputs import Cut
+from saltern.text.encoder_inputs import Cut
 
 _SPELLINGS = (
     ("text_1", "text_2"),

@@ -12,19 +12,19 @@ from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams, check_token_ids
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, choose_model
-from saltern.frontends.http.dialects.generation import batch_of
+from saltern.frontends.http.dialects.generation import group_of
 from saltern.frontends.http.dialects.logprobs import token_name
 from saltern.frontends.http.dialects.media import prepared
 from saltern.frontends.http.dialects.template_fields import Messages, TemplateFields
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented
-from saltern.frontends.http.wire.connection import while_connected
 from saltern.frontends.http.wire.errors import respelled, unavailable
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.request_log import note
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.http.wire.streams import while_connected
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
 from saltern.text.conversation import Conversation
@@ -72,15 +72,15 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """The text of some tokens, special ones included."""
         body, size_bytes = await intake.read(request, DetokenizeBody)
-        lanes = intake.lanes_of(request)
-        return await lanes.run(size_bytes, lambda: _detokenize(body, context.model))
+        workers = intake.workers_of(request)
+        return await workers.run(size_bytes, lambda: _detokenize(body, context.model))
 
     @router.post("/v1/encode", openapi_extra=documented(EncodeBody))
     async def encode(request: Request) -> Response:
         """The tokens of one text or several. `do_preprocess` makes each a user's message."""
         body, size_bytes = await intake.read(request, EncodeBody)
-        lanes = intake.lanes_of(request)
-        return await lanes.run(size_bytes, lambda: _encode(body, context.model))
+        workers = intake.workers_of(request)
+        return await workers.run(size_bytes, lambda: _encode(body, context.model))
 
     @router.post("/get_ppl", openapi_extra=documented(PerplexityBody))
     async def get_ppl(request: Request) -> Response:
@@ -88,8 +88,8 @@ def tokens_router(context: ServerContext, intake: Intake) -> APIRouter:
         model = context.model
         model.info.require("generator")
         body, size_bytes = await intake.read(request, PerplexityBody)
-        job = await intake.lanes_of(request).run(size_bytes, lambda: _scoring_job(body, model))
-        batch = batch_of(Ticket(request, model, body.session, chosen=body.model), model, [job])
+        job = await intake.workers_of(request).run(size_bytes, lambda: _scoring_job(body, model))
+        batch = group_of(Ticket(request, model, body.session, chosen=body.model), model, [job])
         (result,) = await while_connected(request.receive, batch.complete())
         note(request.scope, prompt_tokens=len(result.prompt_token_ids))
         return json_response({"ppl": _cross_entropy(result)})

@@ -11,11 +11,11 @@ from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.frontends.http.wire.access import caller_of, has_foreign_origin
 from saltern.frontends.http.wire.allowance import FREE_BYTES, FULL, Allowance, MediaAllowance
 from saltern.frontends.http.wire.body import BodyT, parse_body
-from saltern.frontends.http.wire.connection import ClientLeft
 from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.json_text import Outline
-from saltern.frontends.http.wire.pacing import VALUE_BYTES, Lanes, Workers
 from saltern.frontends.http.wire.router import when_answered
+from saltern.frontends.http.wire.streams import ClientLeft
+from saltern.frontends.pacing import VALUE_BYTES, TenantWorkers, Workers
 
 MIN_BYTES_PER_S = 8 * 1024
 
@@ -29,8 +29,8 @@ class Intake:
         self._allowance = Allowance()
         self._media = MediaAllowance()
 
-    def lanes_of(self, request: Request) -> Lanes:
-        return Lanes(self._workers, _tenant_name(request))
+    def workers_of(self, request: Request) -> TenantWorkers:
+        return TenantWorkers(self._workers, _tenant_name(request))
 
     def media_of(self, request: Request) -> Callable[[int], None]:
         """A function that takes memory for decoded media until the request is answered."""
@@ -50,8 +50,8 @@ class Intake:
         data, size_bytes = await self._receive(request, Outline())
         if optional and not data:
             data += b"{}"
-        lanes = self.lanes_of(request)
-        return await lanes.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
+        workers = self.workers_of(request)
+        return await workers.run(size_bytes, lambda: parse_body(data, kind)), size_bytes
 
     async def read_bytes(self, request: Request) -> bytearray:
         """A body that is not JSON."""

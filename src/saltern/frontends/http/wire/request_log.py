@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from saltern.frontends.http.wire.errors import HttpError, error_response
-from saltern.frontends.http.wire.pacing import PROBES
+from saltern.frontends.pacing import PROBES
 
 logger = logging.getLogger("saltern.requests")
 

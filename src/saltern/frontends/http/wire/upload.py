@@ -13,7 +13,7 @@ from pydantic import AliasChoices, Field
 from starlette.types import Message
 
 from saltern.contracts.errors import EngineError, InvalidRequest
-from saltern.contracts.management import GetUploadLimit
+from saltern.contracts.operating.management import GetUploadLimit
 from saltern.frontends.http.wire.body import Body
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.served import ServedModel

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, WithJsonSchema
 
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.limits import MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.http.dialects.media import ImageDataFields
 from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.anthropic.history import read_history

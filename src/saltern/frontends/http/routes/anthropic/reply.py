@@ -11,9 +11,9 @@ from saltern.frontends.http.dialects.generation import Part, Stamp
 from saltern.frontends.http.dialects.logprobs import chosen_pairs
 from saltern.frontends.http.dialects.usage import Usage
 from saltern.frontends.http.routes.anthropic.body import MessagesBody
-from saltern.frontends.http.wire.connection import Framing
 from saltern.frontends.http.wire.errors import anthropic_error_body
 from saltern.frontends.http.wire.replies import KEEP_ALIVE, named_event
+from saltern.frontends.http.wire.streams import Framing
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.served import ServedModel
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text

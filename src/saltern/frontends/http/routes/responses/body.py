@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, WithJsonSchema
 
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.contracts.sampling import SamplingParams
-from saltern.contracts.structured import StructuredOutputs
 from saltern.frontends.http.dialects.fields import TopCount
 from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.responses.history import read_history

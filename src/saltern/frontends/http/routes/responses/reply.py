@@ -16,9 +16,9 @@ from saltern.frontends.http.dialects.logprobs import LogprobWriter
 from saltern.frontends.http.dialects.usage import Usage
 from saltern.frontends.http.routes.responses.body import ResponseBody
 from saltern.frontends.http.routes.responses.scores import Entry, Scores
-from saltern.frontends.http.wire.connection import Framing
 from saltern.frontends.http.wire.errors import error_body
 from saltern.frontends.http.wire.replies import named_event
+from saltern.frontends.http.wire.streams import Framing
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import ServedModel
 from saltern.text.messages import map_strings

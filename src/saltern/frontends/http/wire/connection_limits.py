@@ -13,7 +13,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from saltern.frontends.http.wire.errors import HttpError, error_response
-from saltern.frontends.http.wire.pacing import PROBES, in_turn, note_arrival
+from saltern.frontends.pacing import PROBES, in_turn, note_arrival
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED_REQUESTS = 64

@@ -43,7 +43,7 @@ class Piece:
     logprobs: list[dict[int, Logprob]]
 
 
-class Scribe:
+class Stitcher:
     def __init__(self, whisper: Whisper, transcript: Transcript, max_tokens: int | None) -> None:
         self._whisper, self._transcript = whisper, transcript
         self._tokens_left = math.inf if max_tokens is None else max_tokens

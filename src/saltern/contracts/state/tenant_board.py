@@ -15,7 +15,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from saltern.contracts.limits import MAX_TENANT_CHARACTERS, MAX_TENANTS
-from saltern.contracts.monitor import SECONDS_BOUNDS, Histogram, TenantStatistics
+from saltern.contracts.state.monitor import SECONDS_BOUNDS, Histogram, TenantStatistics
 
 logger = logging.getLogger(__name__)
 

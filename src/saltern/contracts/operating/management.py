@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from saltern.contracts.control import Command
+from saltern.contracts.operating.control import Command
 
 Part = Literal["weights", "kv_cache"]
 PARTS: tuple[Part, ...] = ("weights", "kv_cache")

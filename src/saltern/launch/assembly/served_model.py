@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from saltern.contracts.board import Board
 from saltern.contracts.client import EngineClient, EngineInfo
-from saltern.contracts.control import EngineControl
 from saltern.contracts.encoding import EncoderClient
 from saltern.contracts.errors import InvalidOption
-from saltern.contracts.monitor import EngineMonitor
+from saltern.contracts.operating.control import EngineControl
 from saltern.contracts.sampling import model_defaults
+from saltern.contracts.state.board import Board
+from saltern.contracts.state.monitor import EngineMonitor
 from saltern.formats.media.reader import MediaReader
 from saltern.frontends.encoding import ServedEncoder
 from saltern.frontends.prompts.vision import Vision

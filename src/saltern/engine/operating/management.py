@@ -23,8 +23,7 @@ from saltern.contracts.errors import (
     InvalidRequest,
     SalternError,
 )
-from saltern.contracts.holds import any_tenant_key, session_key
-from saltern.contracts.management import (
+from saltern.contracts.operating.management import (
     PARTS,
     AbortRequests,
     GetUploadLimit,
@@ -33,6 +32,7 @@ from saltern.contracts.management import (
     UpdateWeights,
     Wake,
 )
+from saltern.contracts.state.holds import any_tenant_key, session_key
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.operating.adapters import Adapters, Slots
 from saltern.engine.operating.editions import Editions, Loaded
@@ -63,7 +63,7 @@ class Admissible(Protocol):
     def created_s(self) -> float: ...
 
 
-class Steward:
+class Management:
     def __init__(
         self,
         engine: Managed,
@@ -178,7 +178,7 @@ class Steward:
 
         earlier = [] if self._latest is None else [self._latest]
         self._latest = threading.Thread(
-            target=run, args=(earlier,), name="saltern-steward", daemon=True
+            target=run, args=(earlier,), name="saltern-management", daemon=True
         )
         self._latest.start()
 

@@ -117,7 +117,7 @@ class Workers:
 
 
 @dataclass(frozen=True, slots=True)
-class Lanes:
+class TenantWorkers:
     """Does one tenant's work whose cost grows with a size, where it delays others least."""
 
     workers: Workers

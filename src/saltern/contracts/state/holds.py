@@ -18,7 +18,7 @@ from pathlib import Path
 
 from saltern.contracts.adapters import Adapter
 from saltern.contracts.errors import SessionInUse
-from saltern.contracts.standing import Standing
+from saltern.contracts.state.standing import Standing
 
 _FLOCK = struct.Struct("hhqqi4x")  # the type, whence, start, length and pid
 

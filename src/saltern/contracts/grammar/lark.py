@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.grammar.schemas import hidden_fault
 from saltern.contracts.limits import MAX_GBNF_BYTES
-from saltern.contracts.schemas import hidden_fault
 from saltern.contracts.unicode import well_formed
 
 BOUNDED_WHITESPACE = r"\x20|\n[\x20\t]{0,24}"

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from saltern.contracts.adapters import Adapter
-from saltern.contracts.control import Command
-from saltern.contracts.extras import Mark
+from saltern.contracts.block_extras import Mark
 from saltern.contracts.handoff import HandoffCommand
 from saltern.contracts.kv_events import Cursor, EventPage
+from saltern.contracts.operating.control import Command
 from saltern.contracts.tenancy import Namespace
 
 

@@ -20,10 +20,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
-from saltern.contracts import pages, standing, tenant_board
 from saltern.contracts.client import Health, Load
-from saltern.contracts.holds import Holds
-from saltern.contracts.monitor import (
+from saltern.contracts.state import pages, standing, tenant_board
+from saltern.contracts.state.holds import Holds
+from saltern.contracts.state.monitor import (
     SECONDS_BOUNDS,
     Death,
     DeathCause,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from saltern.contracts.client import Load
-from saltern.contracts.holds import Holds
-from saltern.contracts.standing import Standing
+from saltern.contracts.state.holds import Holds
+from saltern.contracts.state.standing import Standing
 
 Phase = Literal["loading", "ready", "stuck", "restarting", "fatal"]
 DeathCause = Literal["crash", "hang", "killed"]

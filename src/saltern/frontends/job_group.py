@@ -10,7 +10,7 @@ from saltern.frontends.served import Job, ServedModel, Update
 from saltern.frontends.tasks import all_of
 
 
-class Batch:
+class JobGroup:
     """The first job asks for a place in the queue. If it gets one, the rest follow unasked.
 
     They enter a few at a time, enough to fill the engine's slots twice: thousands at once would

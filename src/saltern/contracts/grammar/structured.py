@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from saltern.contracts import lark
 from saltern.contracts.errors import InvalidRequest
+from saltern.contracts.grammar import lark
+from saltern.contracts.grammar.schemas import closed
 from saltern.contracts.limits import MAX_GRAMMAR_BYTES
 from saltern.contracts.request import Grammar
-from saltern.contracts.schemas import closed
 from saltern.contracts.unicode import well_formed
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")

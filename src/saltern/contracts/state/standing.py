@@ -6,10 +6,10 @@ takes effect with a single word, so a kill leaves either the state before it or 
 
 import msgspec
 
-from saltern.contracts import pages
 from saltern.contracts.adapters import Listing
 from saltern.contracts.errors import Asleep
-from saltern.contracts.management import PARTS, Part
+from saltern.contracts.operating.management import PARTS, Part
+from saltern.contracts.state import pages
 
 _ABORTS_KEPT = 4096
 _FINGERPRINT_BYTES = 64
