@@ -18,13 +18,13 @@ import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.process import Server
+from benchmarks.shared.process import Server
 from saltern import RequestOutput
 from tests.fleet.nodes import NAME, free_port
 from tests.launch.commands import SALTERN, command_line, wait_for
 
 PACKAGES = Path(sys.prefix, "dynamo")  # see .ci/install-dynamo
-MANUAL = (Path(__file__).parents[2] / "docs/dynamo.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/dynamo.md").read_text()
 MANUALS_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPE = "Two workers on one machine"
 

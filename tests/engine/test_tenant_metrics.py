@@ -121,7 +121,7 @@ def test_a_tenant_gets_no_row_when_the_file_cannot_grow(tmp_path, caplog):
 def test_the_manual_lists_every_tenant_metric():
     board = Board()
     board.tenants.count("a", "output_tokens")
-    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
 
     served = {f.name + "_total" * (f.type == "counter") for f in families(board, tenant="a")}
 

@@ -1,4 +1,4 @@
-"""The recipe in docs/disaggregation.md, and LMDeploy's routes, on real servers."""
+"""The recipe in docs/reference/disaggregation.md, and LMDeploy's routes, on real servers."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 from tests.http.serving import CHAT, COMPLETIONS, parse_events, refusal, streamed, whole
 from tests.launch.commands import wait_for
 
-PAGE = Path(__file__).parents[2] / "docs" / "disaggregation.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/disaggregation.md"
 ADMIN = {"Authorization": "Bearer secret"}
 TEXT = "Salt is won from the sea in shallow pans, which the sun dries out. " * 5
 SETTINGS = {"n": 2, "seed": 7, "max_tokens": 6, "ignore_eos": True}

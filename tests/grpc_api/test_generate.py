@@ -16,7 +16,7 @@ from tests.launch.commands import wait_for
 
 Reason, Mode = schema.FinishReason, schema.GuidedDecodingMode
 GREEDY = {"prompt": PROMPT, "sampling": {"temperature": 0}}
-MANUAL = (Path(__file__).parents[2] / "docs" / "grpc.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/grpc.md").read_text()
 
 
 @pytest.fixture(scope="module")

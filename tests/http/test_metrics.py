@@ -76,6 +76,6 @@ def test_process_facts_come_from_the_monitor(tiny_served):
 
 
 def test_the_manual_lists_every_metric(server):
-    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
     served = {family.name + "_total" * (family.type == "counter") for family in families(server)}
     assert set(re.findall(r"^\| `(saltern_\w+)`", manual, re.MULTILINE)) == served

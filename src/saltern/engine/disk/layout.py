@@ -1,4 +1,4 @@
-"""The bytes of the disk tier's files. docs/disk.md describes them."""
+"""The bytes of the disk tier's files. docs/internals/formats.md describes them."""
 
 import hashlib
 import struct

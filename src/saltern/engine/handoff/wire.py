@@ -1,4 +1,4 @@
-"""The bytes between two engines. docs/disaggregation.md describes them."""
+"""The bytes between two engines. docs/internals/formats.md describes them."""
 
 import hmac
 import os
