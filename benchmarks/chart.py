@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from benchmarks.contenders import CONTENDERS
-from benchmarks.results import DEFAULT_FILE, Results, latest_runs
+from benchmarks.shared.contenders import CONTENDERS
+from benchmarks.shared.results import DEFAULT_FILE, Results, latest_runs
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 from saltern.launch.commands.bench.workloads import WORKLOADS

@@ -11,9 +11,16 @@ from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import CONTENDERS, LLAMA_CPP, OURS, QUANTIZATIONS, Contender, Setup
-from benchmarks.results import DEFAULT_FILE, Results, latest_runs
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import (
+    CONTENDERS,
+    LLAMA_CPP,
+    OURS,
+    QUANTIZATIONS,
+    Contender,
+    Setup,
+)
+from benchmarks.shared.results import DEFAULT_FILE, Results, latest_runs
 from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError

@@ -27,8 +27,8 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks.arguments import count
-from benchmarks.process import Server, running, serve_on_cpu
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 
 HEALTH_LIMIT_S = 0.1

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.arguments import count
-from benchmarks.process import Server, running, serve_on_cpu
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.commands.bench.timing import BenchError

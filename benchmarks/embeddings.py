@@ -18,9 +18,9 @@ import numpy as np
 import numpy.typing as npt
 from huggingface_hub import hf_hub_download
 
-from benchmarks.arguments import count
-from benchmarks.commands import CACHE, environment, run
-from benchmarks.process import Server, running, serve_on_cpu
+from benchmarks.peers.installing import CACHE, environment, run
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running, serve_on_cpu
 from saltern import LLM
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
@@ -151,7 +151,7 @@ def _peers(
         lambda python: run(python, "-m", "pip", "install", "--quiet", *_PACKAGES),
     )
     files = find_model(arguments.model), hf_hub_download(arguments.onnx, "onnx/model.onnx")
-    script = Path(__file__).with_name("embedding_worker.py")
+    script = Path(__file__).parent / "peers/embedding_worker.py"
     with subprocess.Popen(
         [python, "-I", script, *files, str(arguments.threads)],  # or our kernels.py hides a package
         stdin=subprocess.PIPE,

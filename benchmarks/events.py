@@ -25,9 +25,9 @@ import uvicorn
 import uvloop
 import zmq
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import QUANTIZATIONS, Setup, saltern_command
-from benchmarks.process import Server, running
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import QUANTIZATIONS, Setup, saltern_command
+from benchmarks.shared.process import Server, running
 from benchmarks.split import describe
 from saltern import LLM, SalternError, SamplingParams
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent

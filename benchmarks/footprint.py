@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.process import running, serve_on_cpu
+from benchmarks.shared.process import running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.commands.bench.timing import Target, time_workload

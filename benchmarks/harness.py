@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import run
-from benchmarks.process import running, serve_on_cpu
+from benchmarks.peers.installing import run
+from benchmarks.shared.process import running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 
 TASKS = ("facts_choice", "facts_written")

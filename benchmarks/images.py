@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.arguments import count
-from benchmarks.process import Server, running
-from benchmarks.transformers_peer import DTYPES
+from benchmarks.peers.transformers_peer import DTYPES
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model

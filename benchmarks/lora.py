@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import Setup, saltern_command
-from benchmarks.process import Server, running
-from benchmarks.streams import complete, events, random_request
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import Setup, saltern_command
+from benchmarks.shared.process import Server, running
+from benchmarks.shared.streams import complete, events, random_request
 from saltern.backends.machine import cpu_name
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model

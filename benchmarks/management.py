@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.process import Server, running, serve_on_cpu
+from benchmarks.shared.process import Server, running, serve_on_cpu
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model

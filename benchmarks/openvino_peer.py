@@ -8,8 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.commands import CACHE, environment, model_key, run
-from benchmarks.piped import OFFLINE
+from benchmarks.peers.installing import CACHE, environment, model_key, run
+from benchmarks.peers.piped import OFFLINE
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model

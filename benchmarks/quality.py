@@ -19,11 +19,11 @@ from pydoc_data.topics import topics
 import gguf
 import numpy as np
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.commands import CACHE, model_key
-from benchmarks.contenders import GGUF_TYPES, LLAMA_CPP, OURS, QUANTIZATIONS
-from benchmarks.gguf_export import gguf_file
-from benchmarks.logits import Logits, Windows, llama_logits, reference_logits, saltern_logits
+from benchmarks.peers.gguf_export import gguf_file
+from benchmarks.peers.installing import CACHE, model_key
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import GGUF_TYPES, LLAMA_CPP, OURS, QUANTIZATIONS
+from benchmarks.shared.logits import Logits, Windows, llama_logits, reference_logits, saltern_logits
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.contracts.errors import SalternError
 from saltern.formats.checkpoint import open_checkpoint

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from benchmarks.arguments import count
-from benchmarks.process import Server, running, serve_on_cpu
-from benchmarks.streams import complete, random_request
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.streams import complete, random_request
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 

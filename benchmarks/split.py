@@ -9,9 +9,9 @@ import statistics
 import sys
 from collections.abc import Sequence
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import Setup, saltern_command
-from benchmarks.process import running
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import Setup, saltern_command
+from benchmarks.shared.process import running
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import Target, time_workload
 from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
@@ -26,7 +26,7 @@ def describe(ratios: Sequence[float]) -> str:
 
 def measure(setup: Setup, bits: int, rounds: int, names: Sequence[str]) -> None:
     whole_command = [
-        *(sys.executable, "-m", "benchmarks.one_process", "--model", setup.model),
+        *(sys.executable, "-m", "benchmarks.peers.one_process", "--model", setup.model),
         *("--threads", str(setup.threads), "--bits", str(bits)),
     ]
     with running(whole_command) as whole, running(saltern_command(setup, bits=bits)) as split:

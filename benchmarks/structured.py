@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 from urllib.error import HTTPError
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import Setup, saltern_command
-from benchmarks.process import Server, running
-from benchmarks.streams import complete, events, random_request
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import Setup, saltern_command
+from benchmarks.shared.process import Server, running
+from benchmarks.shared.streams import complete, events, random_request
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 

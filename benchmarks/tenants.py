@@ -19,9 +19,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchmarks.arguments import count
-from benchmarks.process import Server, running, serve_on_cpu
-from benchmarks.streams import Reply, complete, random_request
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.streams import Reply, complete, random_request
 from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 from saltern.launch.commands.bench.workloads import Workload

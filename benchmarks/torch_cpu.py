@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from benchmarks import transformers_peer
-from benchmarks.arguments import count
-from benchmarks.contenders import Setup, Timer, over_http, saltern_command
+from benchmarks.peers import transformers_peer
+from benchmarks.shared.arguments import count
+from benchmarks.shared.contenders import Setup, Timer, over_http, saltern_command
 from saltern.backends.machine import cpu_name, usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.contracts.options import DEFAULT_MODEL

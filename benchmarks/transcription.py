@@ -19,10 +19,10 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.arguments import count
-from benchmarks.commands import CACHE, environment, run
-from benchmarks.piped import OFFLINE
-from benchmarks.process import running
+from benchmarks.peers.installing import CACHE, environment, run
+from benchmarks.peers.piped import OFFLINE
+from benchmarks.shared.arguments import count
+from benchmarks.shared.process import running
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model
@@ -163,7 +163,10 @@ def _peer(name: str, arguments: argparse.Namespace) -> Iterator[Timed]:
         lambda python: run(python, "-m", "pip", "install", "--quiet", *_PACKAGES),
     )
     peer, precision = name.split(", ")
-    script, model = Path(__file__).with_name("transcription_worker.py"), find_model(arguments.model)
+    script, model = (
+        Path(__file__).parent / "peers/transcription_worker.py",
+        find_model(arguments.model),
+    )
     with subprocess.Popen(
         # Without -I, our kernels.py would hide a package.
         [python, "-I", script, peer, model, precision, str(arguments.threads)],

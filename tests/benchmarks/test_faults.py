@@ -1,7 +1,7 @@
 """The fault benchmark, short and seeded."""
 
 from benchmarks.faults import measure, serve_command
-from benchmarks.process import running
+from benchmarks.shared.process import running
 
 
 def test_streams_are_unchanged_by_kills_of_the_engine(tiny_model):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from benchmarks import gpu, gpu_speed
-from benchmarks.gpu_checks import Finding
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu import speed
+from benchmarks.gpu.checks import Finding
 from saltern.backends.torch.packed import is_exact
 from saltern.backends.torch.plain import PlainKernels
 from saltern.contracts.errors import InvalidOption
@@ -18,7 +19,7 @@ def run(model, capsys, *parts):
 
 
 def test_it_checks_and_times(tiny_model, capsys, monkeypatch):
-    monkeypatch.setattr(gpu_speed, "WORKLOADS", {"single": WARM_UP, "batch": WARM_UP})
+    monkeypatch.setattr(speed, "WORKLOADS", {"single": WARM_UP, "batch": WARM_UP})
 
     status, report = run(tiny_model, capsys, "answers", "exactness", "speed")
 

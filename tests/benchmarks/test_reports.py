@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks.chart import draw
 from benchmarks.compare import lags
-from benchmarks.contenders import CONTENDERS, Setup
 from benchmarks.quality import judge, spread_windows
-from benchmarks.results import Results, latest_runs
+from benchmarks.shared.contenders import CONTENDERS, Setup
+from benchmarks.shared.results import Results, latest_runs
 from saltern.launch.commands.bench.timing import BenchError
 
 SETUP = Setup(model="a<b", threads=2)

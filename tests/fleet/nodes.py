@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.process import Server
+from benchmarks.shared.process import Server
 from tests.launch.commands import SALTERN, command_line, wait_for
 
 NAME = "acme/tiny"

@@ -3,7 +3,7 @@
 import sys
 
 from benchmarks.crowd import run_crowd, warm_up
-from benchmarks.process import running
+from benchmarks.shared.process import running
 
 
 def test_a_crowd_leaves_nothing_behind(tiny_model):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.process import Server
+from benchmarks.shared.process import Server
 
 SALTERN = (sys.executable, "-m", "saltern")
 

@@ -4,14 +4,14 @@ import gc
 
 import uvicorn
 
-from benchmarks.arguments import common_parser
-from benchmarks.contenders import QUANTIZATIONS
+from benchmarks.shared.arguments import common_parser
+from benchmarks.shared.contenders import QUANTIZATIONS
 from saltern import LLM
 from saltern.frontends.http import ServerContext, create_app
 
 
 def main() -> None:
-    parser = common_parser("one_process", __doc__, bits=[16])
+    parser = common_parser("peers.one_process", __doc__, bits=[16])
     parser.add_argument("--host", required=True)
     parser.add_argument("--port", type=int, required=True)
     given = parser.parse_args()

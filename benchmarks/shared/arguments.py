@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks.contenders import QUANTIZATIONS
+from benchmarks.shared.contenders import QUANTIZATIONS
 from saltern.backends.machine import usable_cpus
 from saltern.contracts.options import DEFAULT_MODEL
 

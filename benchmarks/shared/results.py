@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import CACHE
-from benchmarks.contenders import OURS, Contender, Setup
+from benchmarks.peers.installing import CACHE
+from benchmarks.shared.contenders import OURS, Contender, Setup
 from saltern.launch.commands.bench.timing import BenchError
 
 DEFAULT_FILE = CACHE / "results.jsonl"

@@ -4,7 +4,7 @@ import os
 from importlib.metadata import distributions
 from pathlib import Path
 
-from benchmarks.commands import CACHE, environment, run
+from benchmarks.peers.installing import CACHE, environment, run
 from saltern.formats.hub import find_model
 
 _VENV = CACHE / "vllm"

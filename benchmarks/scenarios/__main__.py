@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-from benchmarks.arguments import common_parser, count
-from benchmarks.contenders import GGUF_TYPES, Setup, llama_command, saltern_command
-from benchmarks.process import Server, running
-from benchmarks.speculation import speculation
-from benchmarks.streams import Reply, complete, events, random_request
+from benchmarks.scenarios.speculation import speculation
+from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.contenders import GGUF_TYPES, Setup, llama_command, saltern_command
+from benchmarks.shared.process import Server, running
+from benchmarks.shared.streams import Reply, complete, events, random_request
 from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
 from saltern.formats.checkpoint import open_checkpoint

@@ -30,7 +30,7 @@ from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model
 from saltern.models.registry import build_model
 
-_SOURCES = Path(__file__).parents[1] / "src/saltern/backends/cpu/csrc"
+_SOURCES = Path(__file__).parents[2] / "src/saltern/backends/cpu/csrc"
 _TIER_DEFINES = {
     "scalar": [],
     "neon": ["NEON"],

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.logits import Logits, reference_logits, saltern_logits
+from benchmarks.shared.logits import Logits, reference_logits, saltern_logits
 from saltern import LLM, RequestOutput, SamplingParams
 from saltern.backends.choice import decoder_backend
 from saltern.contracts.options import EngineOptions
@@ -19,7 +19,7 @@ from saltern.models.registry import build_model
 
 CONTEXT = 512
 _MOST_KL = 0.001
-_PROSE = Path(__file__).parents[1] / "docs/architecture.md"
+_PROSE = Path(__file__).parents[2] / "docs/architecture.md"
 _NEW_TOKENS = 20
 
 

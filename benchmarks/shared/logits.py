@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from benchmarks import llama_cpp
+from benchmarks.peers import llama_cpp
 from saltern.backends.runner import BLOCK_MULTIPLE, Backend, Capacity, Slice
 from saltern.contracts.progress import no_progress
 from saltern.launch.commands.bench.timing import BenchError

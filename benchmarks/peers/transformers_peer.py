@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from benchmarks.piped import piped
+from benchmarks.peers.piped import piped
 from saltern.formats.hub import find_model
 from saltern.launch.commands.bench.workloads import Workload
 
@@ -17,7 +17,9 @@ def timer(
     model: str, *, dtype: str, threads: int, device: str = "cpu"
 ) -> AbstractContextManager[Callable[[Workload], float]]:
     settings = (str(find_model(model)), dtype, str(threads), device)
-    return piped("transformers", [sys.executable, "-m", "benchmarks.transformers_peer", *settings])
+    return piped(
+        "transformers", [sys.executable, "-m", "benchmarks.peers.transformers_peer", *settings]
+    )
 
 
 def _work(folder: str, dtype: str, threads: str, device: str) -> None:

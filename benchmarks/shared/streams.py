@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.process import Server
+from benchmarks.shared.process import Server
 from saltern.launch.commands.bench.timing import BenchError
 from saltern.launch.commands.bench.workloads import Workload
 

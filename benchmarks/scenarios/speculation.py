@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
-from benchmarks.contenders import Setup, saltern_command
-from benchmarks.process import Server, running
-from benchmarks.streams import Reply, complete, random_request
+from benchmarks.shared.contenders import Setup, saltern_command
+from benchmarks.shared.process import Server, running
+from benchmarks.shared.streams import Reply, complete, random_request
 from saltern.launch.commands.bench.timing import BenchError
 
 _PASSAGE = (

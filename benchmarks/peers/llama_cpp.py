@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.commands import CACHE, run
+from benchmarks.peers.installing import CACHE, run
 from saltern.backends.machine import usable_cpus
 from saltern.launch.commands.bench.timing import BenchError
 

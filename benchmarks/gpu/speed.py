@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from benchmarks import transformers_peer
-from benchmarks.contenders import OURS, VLLM, Setup, Timer, over_http, saltern_command
-from benchmarks.gpu_checks import CONTEXT, Finding, Subject
+from benchmarks.gpu.checks import CONTEXT, Finding, Subject
+from benchmarks.peers import transformers_peer
+from benchmarks.shared.contenders import OURS, VLLM, Setup, Timer, over_http, saltern_command
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.launch.commands.bench.workloads import WORKLOADS
 from saltern.models.registry import build_model

@@ -6,8 +6,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks import llama_cpp
-from benchmarks.commands import CACHE, model_key, run
+from benchmarks.peers import llama_cpp
+from benchmarks.peers.installing import CACHE, model_key, run
 from saltern.contracts.errors import ModelError
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model

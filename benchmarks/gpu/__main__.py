@@ -11,9 +11,9 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.arguments import count
-from benchmarks.gpu_checks import Finding, Subject, check_answers, check_exactness
-from benchmarks.gpu_speed import measure_speed
+from benchmarks.gpu.checks import Finding, Subject, check_answers, check_exactness
+from benchmarks.gpu.speed import measure_speed
+from benchmarks.shared.arguments import count
 from saltern.backends.choice import choose
 from saltern.backends.machine import cpu_name, usable_cpus
 from saltern.contracts.errors import SalternError
@@ -47,7 +47,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 def run_tests(device: str) -> Iterator[Finding]:
     words = [*(["--gpu"] if device == "cuda" else []), *_TESTS]
     command = [sys.executable, "-m", "pytest", "-q", "-rs", *words]
-    status = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=sys.stderr).returncode
+    status = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=sys.stderr).returncode
     yield Finding(f"pytest {' '.join(words)}", f"exit status {status}", status == 0)
 
 

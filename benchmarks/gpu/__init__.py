@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu`: the torch backend's checks and timings."""

@@ -1,0 +1,1 @@
+"""Builds, installs and drives the programs that saltern is compared with."""

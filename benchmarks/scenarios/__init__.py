@@ -1,0 +1,1 @@
+"""`python -m benchmarks.scenarios`: cases that the four workloads leave out."""
