@@ -40,6 +40,7 @@ GENERATING_ROUTES = {
 }
 CALLER_ROUTES = {
     "GET /anthropic/v1/models",
+    "GET /console.json",
     "GET /health_generate",
     "GET /load",
     "GET /metrics",

@@ -13,7 +13,8 @@ from fastapi.routing import iter_route_contexts
 from saltern.frontends.http import ServerContext, create_app, create_openai_router
 from tests.http.serving import CALLER_ROUTES, GENERATING_ROUTES, run_app
 
-OPEN_ROUTES = {"GET /health"}
+CONSOLE_FILES = {"GET /", "HEAD /", "GET /console/{name}", "HEAD /console/{name}"}
+OPEN_ROUTES = {"GET /health", *CONSOLE_FILES}
 FOREIGN = "https://app.test"
 
 
@@ -58,9 +59,10 @@ def operators(app):
 @pytest.mark.parametrize("keys", [{}, {"api_key": "user", "admin_key": "admin"}])
 def test_no_route_is_open(tiny_served, tenants_file, build, keys):
     app = build(ServerContext(model=tiny_served, tenants=tenants_file, **keys))
+    open_routes = OPEN_ROUTES if build is create_app else OPEN_ROUTES - CONSOLE_FILES
     with walking(app) as others:
-        assert others(manifest(app), 401) == OPEN_ROUTES
-        assert others(manifest(app), 401, x_api_key="wrong") == OPEN_ROUTES
+        assert others(manifest(app), 401) == open_routes
+        assert others(manifest(app), 401, x_api_key="wrong") == open_routes
         assert not others(operators(app), 403, authorization="Bearer key-a")
         assert not others(operators(app), 403 if keys else 401, x_api_key="user")
 

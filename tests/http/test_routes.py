@@ -24,6 +24,7 @@ from tests.http.serving import (
 )
 
 MANIFEST = {
+    ("GET", "/", "status"),
     ("GET", "/anthropic/v1/models", "anthropic"),
     ("GET", "/distserve/engine_info", "distserve"),
     ("GET", "/health", "status"),

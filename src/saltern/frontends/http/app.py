@@ -9,6 +9,7 @@ from saltern.frontends.http.routes.audio import audio_router
 from saltern.frontends.http.routes.cache import cache_router
 from saltern.frontends.http.routes.chat import chat_router
 from saltern.frontends.http.routes.completions import completions_router
+from saltern.frontends.http.routes.console import console_facts_router, console_files_router
 from saltern.frontends.http.routes.distserve import distserve_router
 from saltern.frontends.http.routes.generate import generate_router
 from saltern.frontends.http.routes.management import management_router
@@ -38,7 +39,7 @@ def create_openai_router(context: ServerContext) -> APIRouter:
 
 
 def create_app(context: ServerContext) -> FastAPI:
-    """A whole server: the routes and their OpenAPI document, CORS, request ids and their log."""
+    """A whole server: the routes, their OpenAPI document, the console, CORS and the log."""
     app = FastAPI(
         title="saltern",
         version=installed_version(),
@@ -55,7 +56,8 @@ def create_app(context: ServerContext) -> FastAPI:
 
     intake = Intake(context.client_timeout_s)
     operator_groups = _operator_groups(context, intake)
-    for group in (*_caller_groups(context, intake), *operator_groups, schema):
+    console = console_files_router(), console_facts_router(context)
+    for group in (*_caller_groups(context, intake), *operator_groups, schema, *console):
         app.include_router(group)
     # The last to be added is the first to run.
     if context.allowed_origins:

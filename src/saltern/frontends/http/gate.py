@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import gc
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fastapi import APIRouter, FastAPI
@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from saltern.contracts.client import Health
 from saltern.frontends.http.app import create_app
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.routes.console import console_files_router, is_console_file
 from saltern.frontends.http.routes.status import health_response
 from saltern.frontends.http.wire.cors import CrossOrigin
 from saltern.frontends.http.wire.errors import error_response, unavailable
@@ -29,7 +30,10 @@ _FULL_COLLECTION_THRESHOLD = 300
 
 
 class Gate:
-    """Answers 503 until `open`. It assumes that the process is its own, and manages its memory."""
+    """Until `open` it serves the console's files, and answers all else with 503.
+
+    It assumes that the process is its own, and manages its memory.
+    """
 
     def __init__(self, *, allowed_origins: Sequence[str] = ()) -> None:
         self.open_requests = 0
@@ -39,7 +43,7 @@ class Gate:
         app: ASGIApp = _say_loading
         if allowed_origins:  # no browser may remember this, since operator routes are not known yet
             app = CrossOrigin(app, allowed_origins, max_age_s=0)
-        self._app: ASGIApp = RequestLog(app)
+        self._app = _beside(RequestLog(app), console_files_router(), is_console_file)
 
     def open(self, context: ServerContext) -> None:
         """Any thread may call this."""
@@ -47,14 +51,7 @@ class Gate:
 
     def open_part(self, prefix: str, routes: APIRouter) -> None:
         """Until `open`, serve these routes, whose paths begin with `prefix`."""
-        app, rest = FastAPI(openapi_url=None, redirect_slashes=False), self._app
-        app.include_router(routes)
-        part = RequestLog(Paced(app))
-
-        async def choose(scope: Scope, receive: Receive, send: Send) -> None:
-            await (part if scope["path"].startswith(prefix) else rest)(scope, receive, send)
-
-        self._app = choose
+        self._app = _beside(self._app, routes, lambda path: path.startswith(prefix))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.open_requests += 1
@@ -76,6 +73,17 @@ class Gate:
             with suppress(AttributeError):  # only glibc has it
                 ctypes.CDLL(None).malloc_trim(0)
             self._pages_at_tidy = _pages_touched()
+
+
+def _beside(rest: ASGIApp, routes: APIRouter, takes: Callable[[str], bool]) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(routes)
+    part = RequestLog(Paced(app))
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        await (part if takes(scope["path"]) else rest)(scope, receive, send)
+
+    return choose
 
 
 def _pages_touched() -> int:

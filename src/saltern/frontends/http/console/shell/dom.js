@@ -1,0 +1,52 @@
+// Builds elements. A string always becomes a text node: nothing in the console parses markup.
+
+const SVG = "http://www.w3.org/2000/svg";
+
+/**
+ * h("button", {class: "button", onclick}, "Text", child, [more])
+ *
+ * `on…` keys are listeners, `style` is an object of CSS properties, and the rest are attributes.
+ * Null, undefined and false are left out, as attributes and as children.
+ */
+export function h(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+/** As `h`, for SVG. */
+export function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS(SVG, tag), attributes, children);
+}
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (isAbsent(value)) continue;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "style") {
+      for (const entry of Object.entries(value)) element.style.setProperty(...entry);
+    } else element.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of children.flat(Infinity)) if (!isAbsent(child)) element.append(child);
+  return element;
+}
+
+function isAbsent(value) {
+  return value === null || value === undefined || value === false;
+}
+
+/** Says something to a screen reader, and shows nothing. */
+export function announce(text) {
+  document.getElementById("announcer").replaceChildren(h("p", null, text));
+}
+
+/** Shows a modal dialog, which leaves the page once it is closed. */
+export function openDialog(title, ...content) {
+  const dialog = h(
+    "dialog",
+    { class: "card", "aria-label": title, onclose: () => dialog.remove() },
+    h("h2", null, title),
+    content,
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+  return dialog;
+}
