@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 T = TypeVar("T")
 
-PROBES = ("/health", "/health_generate", "/load", "/metrics")
+PROBES = ("/health", "/health_generate", "/load", "/metrics", "/nodes/status")
 
 VALUE_BYTES = 48
 """What a token id or other parsed value takes in memory, with the lists that point to it."""
