@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from saltern.frontends.http import ServerContext, create_app
-from saltern.frontends.http.wire.connection_limits import guarded_protocol
+from saltern.frontends.http.protocol import guarded_protocol
 from saltern.frontends.served import ServedModel
 
 CHAT = "/v1/chat/completions"

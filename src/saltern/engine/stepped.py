@@ -1,4 +1,4 @@
-"""What `EngineThread` and `Management` need of an engine, which is a generator's or an encoder's."""
+"""What `EngineThread` and `Management` need of an engine: a generator's or an encoder's."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future

@@ -23,8 +23,8 @@ from saltern.frontends.grpc.generation import Generation
 from saltern.frontends.grpc.health import LOADING, HealthChecks
 from saltern.frontends.grpc.uploads import Uploads
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.protocol import MAX_HEAD_BYTES
 from saltern.frontends.http.wire.access import DRAINING
-from saltern.frontends.http.wire.connection_limits import MAX_HEAD_BYTES
 
 Method = Callable[[Call], Awaitable[None]]
 

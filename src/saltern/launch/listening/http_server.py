@@ -11,7 +11,7 @@ import uvicorn
 
 from saltern.contracts.options import ServerOptions
 from saltern.frontends.http.gate import Gate
-from saltern.frontends.http.wire.connection_limits import guarded_protocol
+from saltern.frontends.http.protocol import guarded_protocol
 from saltern.launch.listening.network import BACKLOG, tls_context
 
 logger = logging.getLogger(__name__)
