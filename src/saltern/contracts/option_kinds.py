@@ -86,6 +86,8 @@ def format_size(size_bytes: int) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    label: str = "TEXT"  # what stands for the value in `--help`
+
     def check(self, value: object) -> str:
         if isinstance(value, str) and value.strip():
             return value
@@ -93,8 +95,21 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Location(Text):
+    """A path. In a config file, a relative one starts at that file's folder."""
+
+    label: str = "FILE"
+    or_text: bool = False  # it may be something else, such as a hub id
+
+    def check(self, value: object) -> str:
+        return Text.check(self, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+@dataclass(frozen=True, slots=True)
 class Endpoint(Text):
     """An address to bind. The host * is every interface, and the port 0 any free one."""
+
+    label: str = "tcp://HOST:PORT"
 
     def check(self, value: object) -> str:
         self.split(value)
@@ -115,6 +130,8 @@ class Endpoint(Text):
 @dataclass(frozen=True, slots=True)
 class Url(Text):
     """Of an HTTP server. It is not shown when refused, since it may hold a password."""
+
+    label: str = "URL"
 
     def check(self, value: object) -> str:
         match = _URL.fullmatch(value.removesuffix("/")) if isinstance(value, str) else None
@@ -142,6 +159,19 @@ class OneOf:
         if isinstance(value, str) and value in self.values:
             return value
         raise ValueError(f"must be {' or '.join(self.values)}, got {value!r}")
+
+
+@dataclass(frozen=True, slots=True)
+class SomeOf:
+    """An item may list several, by commas."""
+
+    values: tuple[str, ...]
+
+    def check(self, value: object) -> tuple[str, ...]:
+        if isinstance(value, list | tuple):
+            return tuple(name for item in value for name in self.check(item))
+        names = value.replace(",", " ").split() if isinstance(value, str) else None
+        return tuple(map(OneOf(self.values).check, names or [value]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,5 +267,5 @@ class Modules:
         raise ValueError(f"must be NAME=PATH, got {item!a:.200}")
 
 
-_List = Addresses | Domains | Modules | Origins
-Kind = _List | Count | Number | Seconds | Size | Text | Secret | OneOf | Switch
+Several = Addresses | Domains | Modules | Origins | SomeOf
+Kind = Several | Count | Number | Seconds | Size | Text | Secret | OneOf | Switch

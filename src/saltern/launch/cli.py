@@ -23,6 +23,7 @@ from saltern.contracts.option_kinds import (
     Switch,
     Text,
 )
+from saltern.contracts.option_sets import Option
 from saltern.contracts.options import (
     DEFAULT_MODEL,
     BatchOptions,
@@ -30,7 +31,6 @@ from saltern.contracts.options import (
     DynamoOptions,
     EngineOptions,
     ModelOptions,
-    Option,
     ProcessOptions,
     ProxyOptions,
     RouteOptions,
