@@ -1,7 +1,10 @@
-"""Bounds the memory that an answer takes while its reader does not read."""
+"""What has arrived of one answer and is still unread, within a bound on its memory."""
+
+import asyncio
+from collections import deque
 
 from saltern.contracts.encoding import Encoded
-from saltern.contracts.errors import ReaderTooSlow
+from saltern.contracts.errors import ReaderTooSlow, SalternError
 from saltern.contracts.limits import MAX_UNREAD_BYTES
 from saltern.contracts.request import Delta
 
@@ -10,24 +13,42 @@ _DELTA_BYTES, _TOKEN_BYTES, _SCORE_BYTES, _ALTERNATIVE_BYTES = 250, 40, 150, 120
 
 
 class Backlog:
-    """The size of one request's unread deltas. One thread may add while another removes."""
+    """A queue with one reader. Any one thread may `weigh`, and the reader's loop does the rest."""
 
-    __slots__ = ("_added_bytes", "_removed_bytes")
+    __slots__ = ("_added_bytes", "_items", "_removed_bytes", "_waiter", "loop")
 
     def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
         self._added_bytes = self._removed_bytes = 0
+        self._items: deque[tuple[Delta | Encoded | SalternError, int]] = deque()
+        self._waiter: asyncio.Future[None] | None = None
 
-    def add(self, delta: Delta | Encoded) -> None:
-        """Count a delta that is about to be queued, or raise ReaderTooSlow."""
+    def weigh(self, delta: Delta | Encoded) -> int:
+        """Count a delta that is about to be `put`, and return its size. Raises ReaderTooSlow."""
         if self._added_bytes - self._removed_bytes > MAX_UNREAD_BYTES:
             raise ReaderTooSlow(
                 f"The request was ended because over {MAX_UNREAD_BYTES >> 20} MiB of its answer "
                 "was waiting to be read."
             )
-        self._added_bytes += _size_bytes(delta)
+        size_bytes = _size_bytes(delta)
+        self._added_bytes += size_bytes
+        return size_bytes
 
-    def remove(self, delta: Delta | Encoded) -> None:
-        self._removed_bytes += _size_bytes(delta)
+    def put(self, item: Delta | Encoded | SalternError, size_bytes: int = 0) -> None:
+        self._items.append((item, size_bytes))
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def take(self) -> Delta | Encoded:
+        """Return the oldest item, or raise it if it is an error."""
+        if not self._items:
+            self._waiter = self.loop.create_future()
+            await self._waiter
+        item, size_bytes = self._items.popleft()
+        if isinstance(item, SalternError):
+            raise item
+        self._removed_bytes += size_bytes
+        return item
 
 
 def _size_bytes(delta: Delta | Encoded) -> int:

@@ -7,14 +7,14 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import Health, Load
 from saltern.contracts.encoding import Encoded, EncodeRequest, only_rows
-from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow, SalternError
-from saltern.contracts.host import News, Work, awaits_verdict
+from saltern.contracts.errors import SHUT_DOWN, EngineLost, ReaderTooSlow
+from saltern.contracts.host import Item, News, Work, awaits_verdict
 from saltern.contracts.operating.control import Answer, Command
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.contracts.state.monitor import Processes, Statistics
@@ -22,18 +22,7 @@ from saltern.engine.operating.editions import Editions
 from saltern.engine.stepped import Stepped
 from saltern.engine.thread import EngineThread
 
-_Item = Delta | Encoded | SalternError
-
-
-@dataclass(frozen=True, slots=True)
-class _Reader:
-    stream: int
-    loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[_Item] = field(default_factory=asyncio.Queue)
-    backlog: Backlog = field(default_factory=Backlog)
-
-
-_Mail = list[tuple[_Reader, _Item]]
+_Mail = list[tuple[int, Backlog, Item, int]]  # a stream, its reader, an item and its size
 
 
 class LocalEngine:
@@ -49,7 +38,7 @@ class LocalEngine:
         self.standing, self.holds = self.board.standing, self.board.holds
         self.board.update(phase="ready", engine_pid=os.getpid(), frontend_pids=(os.getpid(),))
         self._streams = itertools.count()
-        self._readers: dict[int, _Reader] = {}
+        self._readers: dict[int, Backlog] = {}
         self.host = EngineThread(engine, max_queued_requests=max_queued_requests, editions=editions)
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
@@ -60,7 +49,7 @@ class LocalEngine:
 
     async def _answer(self, request: Work) -> AsyncGenerator[Any, None]:
         stream = next(self._streams)
-        reader = self._readers[stream] = _Reader(stream, asyncio.get_running_loop())
+        backlog = self._readers[stream] = Backlog()
         unfinished = 0
         try:
             self.host.submit(request, self._send, stream)
@@ -68,10 +57,7 @@ class LocalEngine:
             if accepted := not awaits_verdict(request):
                 yield ACCEPTED
             while unfinished:
-                item = await reader.queue.get()
-                if isinstance(item, SalternError):
-                    raise item
-                reader.backlog.remove(item)
+                item = await backlog.take()
                 unfinished -= item.finish_reason is not None
                 if not accepted:
                     accepted = True
@@ -120,30 +106,26 @@ class LocalEngine:
             self.board.set_open_requests(0)
         mail: defaultdict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
         for stream, item in news:
-            if (reader := self._readers.get(stream)) is not None:
-                mail[reader.loop].append((reader, self._counted(reader, item)))
+            if (backlog := self._readers.get(stream)) is None:
+                continue
+            try:  # here, and not on its loop, which may be the very thing that is blocked
+                size_bytes = backlog.weigh(item) if isinstance(item, Delta) else 0
+            except ReaderTooSlow as error:
+                self._drop(stream)
+                item, size_bytes = error.with_traceback(None), 0
+            mail[backlog.loop].append((stream, backlog, item, size_bytes))
         for loop, items in mail.items():
             try:
                 loop.call_soon_threadsafe(_deliver, items)
             except RuntimeError:  # the loop is closed, so nobody is listening
-                for reader, _ in items:
-                    self._drop(reader)
+                for stream, *_ in items:
+                    self._drop(stream)
 
-    def _counted(self, reader: _Reader, item: _Item) -> _Item:
-        """Count a delta here and not on its loop, which may be the very thing that is blocked."""
-        try:
-            if isinstance(item, Delta):
-                reader.backlog.add(item)
-        except ReaderTooSlow as error:
-            self._drop(reader)
-            return error.with_traceback(None)
-        return item
-
-    def _drop(self, reader: _Reader) -> None:
-        self._readers.pop(reader.stream, None)
-        self.host.abort(self._send, reader.stream)
+    def _drop(self, stream: int) -> None:
+        self._readers.pop(stream, None)
+        self.host.abort(self._send, stream)
 
 
 def _deliver(items: _Mail) -> None:
-    for reader, item in items:
-        reader.queue.put_nowait(item)
+    for _, backlog, item, size_bytes in items:
+        backlog.put(item, size_bytes)

@@ -12,11 +12,10 @@ from typing import Any
 
 from saltern.contracts.backlog import Backlog
 from saltern.contracts.client import EngineInfo
-from saltern.contracts.encoding import Encoded
-from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow, SalternError
+from saltern.contracts.errors import EngineError, EngineLost, ReaderTooSlow
 from saltern.contracts.host import Work
 from saltern.contracts.operating.control import Answer, Command
-from saltern.contracts.request import ACCEPTED, Delta
+from saltern.contracts.request import ACCEPTED
 from saltern.transport.unix import messages
 from saltern.transport.unix.frames import FrameReader, ProtocolError
 from saltern.transport.unix.messages import (
@@ -39,7 +38,6 @@ _REDIAL_S = 0.02
 class _Stream:
     open_choices: int
     accepted: bool = False
-    queue: asyncio.Queue[Delta | Encoded | SalternError] = field(default_factory=asyncio.Queue)
     backlog: Backlog = field(default_factory=Backlog)
 
 
@@ -81,12 +79,8 @@ class Connection:
         try:
             self._write(frame)
             while True:
-                item = await stream.queue.get()
-                if isinstance(item, SalternError):
-                    raise item
-                if item is not ACCEPTED:
-                    stream.backlog.remove(item)
-                    unfinished -= item.finish_reason is not None
+                item = await stream.backlog.take()
+                unfinished -= item.finish_reason is not None
                 yield item
                 if not unfinished:
                     return
@@ -125,7 +119,7 @@ class Connection:
         if not self.loop.is_closed():
             self._settled.set()
             for stream in streams.values():
-                stream.queue.put_nowait(copy(error))
+                stream.backlog.put(copy(error))
             for outcome in self._calls.values():
                 outcome.put_nowait(copy(error))
 
@@ -200,20 +194,19 @@ class Connection:
             if news.kind == "failed":  # it may be the sending that failed, and not the request
                 self._abort(number)
             self._streams.pop(number, None)
-            stream.queue.put_nowait(news.error())
+            stream.backlog.put(news.error())
             return
         if not stream.accepted:
             stream.accepted = True
-            stream.queue.put_nowait(ACCEPTED)
+            stream.backlog.put(ACCEPTED)
         if news is None:
             return
         try:
-            stream.backlog.add(news)
+            stream.backlog.put(news, stream.backlog.weigh(news))
         except ReaderTooSlow as error:
             self._abort(number)
-            stream.queue.put_nowait(error)
+            stream.backlog.put(error)
             return
-        stream.queue.put_nowait(news)
         stream.open_choices -= news.finish_reason is not None
         if not stream.open_choices:
             del self._streams[number]
