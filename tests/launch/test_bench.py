@@ -8,7 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from saltern.launch.commands.bench.timing import BenchError, Target, time_workload
+from saltern.contracts.errors import SalternError
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import time_workload
 from saltern.launch.commands.bench.workloads import WORKLOADS
 from tests.launch.commands import saltern, serving
 
@@ -101,7 +103,7 @@ def test_usage_may_come_once_per_choice():
     ],
 )
 def test_less_work_than_was_asked_is_no_result(events, cause):
-    with scripted(events) as target, pytest.raises(BenchError, match=cause):
+    with scripted(events) as target, pytest.raises(SalternError, match=cause):
         time_workload(target, WORKLOADS["n8"])
 
 

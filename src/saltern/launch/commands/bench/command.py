@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import signal
-from collections.abc import Sequence
 from typing import Any
 
-from saltern.contracts.errors import InvalidOption
-from saltern.contracts.options import ServerOptions
-from saltern.launch.commands.bench.timing import BenchError, Target, first_model, time_workload
+from saltern.contracts.errors import SalternError
+from saltern.launch.commands.api_client import Target, listed_models
+from saltern.launch.commands.bench.options import BenchOptions
+from saltern.launch.commands.bench.timing import time_workload
 from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
 
 _HEADER = (
@@ -19,35 +19,25 @@ _ROW = (
 )
 
 
-def bench(
-    *,
-    url: str,
-    model: str | None,
-    workloads: Sequence[str] | None,
-    repeat: int,
-    api_key: str | None,
-    as_json: bool,
-) -> int:
+def bench(url: str, options: BenchOptions) -> int:
     """A workload that fails does not stop the others, but the exit status is 1."""
-    if repeat < 1:
-        raise InvalidOption(f"--repeat must be at least 1, got {repeat}")
     # There is nothing to clean up, and the client threads would hold a KeyboardInterrupt back.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    target = Target(url=url, model=model, api_key=ServerOptions(api_key=api_key).api_key)
-    if model is None:
-        target = dataclasses.replace(target, model=first_model(target))
+    target = Target(url=url, model=options.model, api_key=options.api_key)
+    if options.model is None:
+        target = dataclasses.replace(target, model=next(iter(listed_models(target)), None))
     time_workload(target, WARM_UP)
 
-    if not as_json:
+    if not options.json:
         print(_HEADER)
     status = 0
-    for name in workloads or WORKLOADS:
+    for name in options.workload or WORKLOADS:
         try:
-            row, layout = _measure(target, name, repeat), _ROW
-        except BenchError as error:
+            row, layout = _measure(target, name, options.repeat), _ROW
+        except SalternError as error:
             row, layout = {"workload": name, "error": str(error)}, "{workload:<10}failed: {error}"
             status = 1
-        print(json.dumps(row) if as_json else layout.format_map(row), flush=True)
+        print(json.dumps(row) if options.json else layout.format_map(row), flush=True)
     return status
 
 
