@@ -1,0 +1,1 @@
+"""`saltern chat`: a conversation in the terminal."""
