@@ -201,7 +201,9 @@ class ChatOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchOptions(Options):
-    pass
+    fail_on_error: bool = option(
+        False, Switch(), "Batch", "exit with status 3 if the finished output has an error line"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
