@@ -1,14 +1,13 @@
 """Draw the speed-ups in a results file as an SVG, with a panel for each setup's last run."""
 
 import argparse
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
+from benchmarks.shared.arguments import DEFAULT, exit_with
 from benchmarks.shared.contenders import CONTENDERS
 from benchmarks.shared.results import DEFAULT_FILE, Results, latest_runs
-from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 from saltern.launch.commands.bench.workloads import WORKLOADS
 
@@ -77,7 +76,7 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("svg", type=Path, help="the file to write")
-    parser.add_argument("--results", type=Path, default=DEFAULT_FILE, help="default: %(default)s")
+    parser.add_argument("--results", type=Path, default=DEFAULT_FILE, help=DEFAULT)
     parser.add_argument("--models", nargs="+", help="draw only these (default: all)")
     parser.add_argument("--avx2", action="store_true", help="draw the AVX2 runs instead")
     arguments = parser.parse_args()
@@ -91,7 +90,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (SalternError, OSError) as error:
-        sys.exit(f"error: {error}")
+    exit_with(main, OSError)

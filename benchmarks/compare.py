@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, common_parser, count, exit_with
 from benchmarks.shared.contenders import (
     CONTENDERS,
     LLAMA_CPP,
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     names = " ".join(contender.name for contender in CONTENDERS)
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     add("--contenders", nargs="+", default=["*"], metavar="GLOB", help=f"matched against: {names}")
-    add("--rounds", type=count, default=2, help="default: %(default)s")
+    add("--rounds", type=count, default=2, help=DEFAULT)
     add("--avx2", action="store_true", help="our AVX2 tier against llama.cpp built for AVX2")
     add(
         "--drop-slow",
@@ -96,9 +96,9 @@ def take_turn(
             for name in workloads:
                 try:
                     yield {"workload": name, "wall_s": round(time(WORKLOADS[name]), 4)}
-                except BenchError as error:
+                except SalternError as error:
                     yield {"workload": name, "error": str(error)}
-    except BenchError as error:
+    except SalternError as error:
         yield from ({"workload": name, "error": str(error)} for name in workloads)
 
 
@@ -127,7 +127,8 @@ def print_tables(results: Results, contenders: Sequence[Contender], names: Seque
     print(results.title, *tables, sep="\n\n", end="\n\n")
 
 
-def main(arguments: argparse.Namespace) -> int:
+def main() -> int:
+    arguments = parse_arguments()
     if arguments.report:
         for results in latest_runs(arguments.output).values():
             print_tables(results, select(arguments), arguments.workloads)
@@ -140,7 +141,4 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(parse_arguments()))
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -27,8 +27,9 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks.shared.arguments import count
+from benchmarks.shared.arguments import DEFAULT, SMALL_MODEL, count, exit_with, model_parser
 from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.streams import payloads, route_of
 from saltern.contracts.errors import SalternError
 
 HEALTH_LIMIT_S = 0.1
@@ -150,7 +151,7 @@ def _draw_clients(size: int, rng: random.Random, longest_stay_s: float) -> list[
         body |= {"messages": _question(number)} if chat else {"prompt": f"Rule {number}:"}
         data = json.dumps(body)
         message = (
-            f"POST /v1/{'chat/' if chat else ''}completions HTTP/1.1\r\nHost: localhost\r\n"
+            f"POST {route_of(body)} HTTP/1.1\r\nHost: localhost\r\n"
             f"Connection: close\r\nContent-Length: {len(data)}\r\n\r\n{data}"
         ).encode()
         if number not in leavers:
@@ -198,10 +199,11 @@ def _judge(reply: bytes) -> str:
         return "refused"
     if response.status != 200:
         return f"status {response.status}"
-    if body.endswith(b"data: [DONE]\n\n"):
-        parts = [json.loads(data) for data in re.findall(rb"^data: (\{.*)$", body, re.MULTILINE)]
-    else:
-        parts = [json.loads(body)]
+    streamed = response.getheader("Content-Type", "").startswith("text/event-stream")
+    try:
+        parts = list(map(json.loads, payloads(body.splitlines()) if streamed else [body]))
+    except SalternError:
+        return "cut off"
     reasons = [choice["finish_reason"] for part in parts for choice in part.get("choices", ())]
     tokens = (parts[-1].get("usage") or {}).get("completion_tokens")
     return "answered" if (reasons[-1:], tokens) == (["length"], _NEW_TOKENS) else "incomplete"
@@ -253,13 +255,11 @@ def _probe(url: str) -> tuple[int, float]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.crowd", description=__doc__)
-    shown = "default: %(default)s"
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=shown)
-    parser.add_argument("--clients", type=count, default=1000, help=shown)
-    parser.add_argument("--frontends", type=count, default=1, help=shown)
-    parser.add_argument("--seed", type=int, default=0, help=shown)
-    about = f"--max-queued-requests of the server, one run for each; {shown}"
+    parser = model_parser("crowd", __doc__, model=SMALL_MODEL)
+    parser.add_argument("--clients", type=count, default=1000, help=DEFAULT)
+    parser.add_argument("--frontends", type=count, default=1, help=DEFAULT)
+    parser.add_argument("--seed", type=int, default=0, help=DEFAULT)
+    about = f"--max-queued-requests of the server, one run for each; {DEFAULT}"
     parser.add_argument("--queue", nargs="+", type=count, default=[1024, 256], help=about)
     parser.add_argument("--probe", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -284,7 +284,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

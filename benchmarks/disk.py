@@ -1,21 +1,17 @@
 """Time a long prompt's first token after a server restart: cold, and from the disk tier."""
 
-import argparse
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.shared.arguments import count
-from benchmarks.shared.process import Server, running, serve_on_cpu
-from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
+from benchmarks.shared.process import running, serve_on_cpu
+from benchmarks.shared.tables import print_header, print_row
 from saltern.launch.commands.bench.timing import BenchError
 
 _PLAIN, _WRITING = "cold, without a disk", "cold, writing to disk"
@@ -23,26 +19,22 @@ _WARM, _DROPPED = "from disk, page cache warm", "from disk, pages dropped"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.disk", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument("--tokens", type=count, default=4000, help="default: %(default)s")
-    parser.add_argument("--rounds", type=count, default=3, help="default: %(default)s")
+    parser = model_parser("disk", __doc__)
+    parser.add_argument("--tokens", type=count, default=4000, help=DEFAULT)
+    parser.add_argument("--rounds", type=count, default=3, help=DEFAULT)
     parser.add_argument("--under", type=Path, default=Path(), help="a folder on the disk to time")
     arguments = parser.parse_args()
     times_s = defaultdict(list)
-    try:
-        for seed in range(arguments.rounds):
-            prompt = random.Random(seed).choices(range(100, 30_000), k=arguments.tokens)
-            with tempfile.TemporaryDirectory(dir=arguments.under) as folder:
-                for case, seconds in _round(arguments.model, prompt, Path(folder)):
-                    times_s[case].append(seconds)
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    for seed in range(arguments.rounds):
+        prompt = random.Random(seed).choices(range(100, 30_000), k=arguments.tokens)
+        with tempfile.TemporaryDirectory(dir=arguments.under) as folder:
+            for case, seconds in _round(arguments.model, prompt, Path(folder)):
+                times_s[case].append(seconds)
     cold_s = statistics.median(times_s[_PLAIN])
-    print("| First token | Median | Each round | Sooner than cold |\n| --- | --- | --- | --- |")
+    print_header("First token", "Median", "Each round", "Sooner than cold")
     for case, each in times_s.items():
         median_s, rounds = statistics.median(each), ", ".join(f"{s:.3f}" for s in each)
-        print(f"| {case} | {median_s:.3f} s | {rounds} | {cold_s / median_s:.2f}x |")
+        print_row(case, f"{median_s:.3f} s", rounds, f"{cold_s / median_s:.2f}x")
     print("Every answer had the same token and logprob bits.")
 
 
@@ -52,7 +44,8 @@ def _round(model: str, prompt: list[int], folder: Path) -> Iterator[tuple[str, f
     for case in (_PLAIN, _WRITING, _WARM, _DROPPED):
         if case == _DROPPED:
             _drop_pages(folder)
-        with _server(model, None if case == _PLAIN else folder) as server:
+        flags = () if case == _PLAIN else ("--kv-disk", str(folder))
+        with running([*serve_on_cpu(model), *flags]) as server:
             body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
             started_s = time.perf_counter()
             reply = server.ask("/v1/completions", body)
@@ -65,13 +58,6 @@ def _round(model: str, prompt: list[int], folder: Path) -> Iterator[tuple[str, f
             raise BenchError(f"{case}: the answer differs from the cold one.")
 
 
-@contextmanager
-def _server(model: str, folder: Path | None) -> Iterator[Server]:
-    flags = () if folder is None else ("--kv-disk", str(folder))
-    with running([*serve_on_cpu(model), *flags]) as server:
-        yield server
-
-
 def _drop_pages(folder: Path) -> None:
     for path in folder.glob("*/*"):
         with path.open("rb") as file:
@@ -80,4 +66,4 @@ def _drop_pages(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

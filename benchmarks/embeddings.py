@@ -1,11 +1,11 @@
-"""Times embedding sentences of mixed length, against sentence-transformers and ONNX Runtime."""
+"""Times embedding sentences of mixed length, against sentence-transformers and ONNX Runtime.
+
+The model must have mean pooling.
+"""
 
 import argparse
 import base64
-import json
-import os
 import random
-import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -18,12 +18,12 @@ import numpy as np
 import numpy.typing as npt
 from huggingface_hub import hf_hub_download
 
-from benchmarks.peers.installing import CACHE, environment, run
-from benchmarks.shared.arguments import count
+from benchmarks.peers.installing import environment_with
+from benchmarks.peers.piped import script_command, worker
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
 from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.tables import print_header, print_row
 from saltern import LLM
-from saltern.backends.machine import usable_cpus
-from saltern.contracts.errors import SalternError
 from saltern.formats.hub import find_model
 from saltern.launch.commands.bench.timing import BenchError
 
@@ -49,19 +49,14 @@ def sentences(total: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.embeddings", description=__doc__)
-    option = partial(parser.add_argument, help="default: %(default)s")
-    option("--model", default=_MODEL, help="one with mean pooling; default: %(default)s")
+    parser = model_parser("embeddings", __doc__, model=_MODEL, threads=True)
+    option = partial(parser.add_argument, help=DEFAULT)
     option("--onnx", default=_GRAPH, help="the hub id with its onnx/model.onnx")
     option("--sentences", type=count, default=1000)
-    option("--threads", type=count, default=usable_cpus())
     option("--batches", type=count, nargs="+", default=[8, 16, 32, 64])
     option("--rounds", type=count, default=6)
     option("--peer-python", type=Path, help="an interpreter with both peers; default: install one")
-    try:
-        _report(_measure(parser.parse_args()))
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    _report(_measure(parser.parse_args()))
 
 
 def _measure(arguments: argparse.Namespace) -> dict[Setting, list[float]]:
@@ -119,10 +114,10 @@ def _peer_s(walls_s: Mapping[Setting, list[float]]) -> float:
 
 def _report(walls_s: Mapping[Setting, list[float]]) -> None:
     peer_s = _peer_s(walls_s)
-    print("| | Batch | Best, s | Each round | Speed-up |\n| --- | --- | --- | --- | --- |")
+    print_header("", "Batch", "Best, s", "Each round", "Speed-up")
     for (name, batch), each in walls_s.items():
         rounds, best_s = ", ".join(f"{wall_s:.2f}" for wall_s in each), min(each)
-        print(f"| {name} | {batch or ''} | {best_s:.2f} | {rounds} | {peer_s / best_s:.2f}x |")
+        print_row(name, batch or "", f"{best_s:.2f}", rounds, f"{peer_s / best_s:.2f}x")
 
 
 def _timed(embed: Callable[[list[str]], Vectors], texts: list[str]) -> tuple[float, Vectors]:
@@ -145,31 +140,18 @@ def _floats(encoded: str) -> Vectors:
 def _peers(
     arguments: argparse.Namespace, texts: list[str]
 ) -> Iterator[Callable[[str, int], tuple[float, Vectors]]]:
-    python = arguments.peer_python or environment(
-        CACHE / "embeddings",
-        " ".join(_PACKAGES),
-        lambda python: run(python, "-m", "pip", "install", "--quiet", *_PACKAGES),
-    )
+    python = arguments.peer_python or environment_with("embeddings", _PACKAGES)
     files = find_model(arguments.model), hf_hub_download(arguments.onnx, "onnx/model.onnx")
-    script = Path(__file__).parent / "peers/embedding_worker.py"
-    with subprocess.Popen(
-        [python, "-I", script, *files, str(arguments.threads)],  # or our kernels.py hides a package
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
-    ) as worker:
+    command = script_command(python, "embedding_worker.py", *files, arguments.threads)
+    with worker("The peers' process", command) as ask:
 
-        def ask(name: str, batch: int) -> tuple[float, Vectors]:
-            print(json.dumps([name, batch]), file=worker.stdin, flush=True)
-            if not (worker.stdout and (line := worker.stdout.readline())):
-                raise BenchError(f"The peers' process ended while {name} was running.")
-            wall_s, vectors = json.loads(line)
+        def timed(name: str, batch: int) -> tuple[float, Vectors]:
+            wall_s, vectors = ask([name, batch])
             return wall_s, _floats(vectors).reshape(len(texts), -1)
 
-        print(json.dumps(texts), file=worker.stdin, flush=True)
-        yield ask
+        ask(texts)
+        yield timed
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

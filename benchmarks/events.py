@@ -25,18 +25,20 @@ import uvicorn
 import uvloop
 import zmq
 
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, SMALL_MODEL, common_parser, count, exit_with
 from benchmarks.shared.contenders import QUANTIZATIONS, Setup, saltern_command
 from benchmarks.shared.process import Server, running
+from benchmarks.shared.tables import print_header, print_row
 from benchmarks.split import describe
-from saltern import LLM, SalternError, SamplingParams
+from saltern import LLM, SamplingParams
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
 from saltern.contracts.tenancy import Namespace
 from saltern.engine.kv.governor import Governor
 from saltern.engine.kv.index import Entry, PrefixIndex
 from saltern.engine.local import LocalEngine
 from saltern.frontends.http import ServerContext, create_app
-from saltern.launch.commands.bench.timing import BenchError, Target, time_workload
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import BenchError, time_workload
 from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
 from saltern.transport.unix.client import SocketEngine
 from saltern.transport.unix.messages import pack_reply
@@ -158,9 +160,9 @@ def cpu_share(llm: LLM, url: str, rounds: int) -> None:
         "Publisher, and ZeroMQ's threads at both ends": spent["saltern-events"] + spent["ZMQbg"],
         "Frontend": spent["frontend"],
     }
-    print(f"| CPU time for a batch of {wall_s / rounds:.2f} s | ms | Share |\n| --- | --- | --- |")
+    print_header(f"CPU time for a batch of {wall_s / rounds:.2f} s", "ms", "Share")
     for name, seconds in (parts | {"All": sum(parts.values())}).items():
-        print(f"| {name} | {1000 * seconds / rounds:.1f} | {seconds / wall_s:.2%} |")
+        print_row(name, f"{1000 * seconds / rounds:.1f}", f"{seconds / wall_s:.2%}")
 
 
 def snapshot(llm: LLM, url: str, chain_blocks: int) -> None:
@@ -220,9 +222,8 @@ def end_to_end(setup: Setup, bits: int, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = common_parser("events", __doc__, bits=[16])
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=count, default=3, help="default: %(default)s")
+    parser = common_parser("events", __doc__, bits=[16], model=SMALL_MODEL)
+    parser.add_argument("--rounds", type=count, default=3, help=DEFAULT)
     given = parser.parse_args()
     if given.rounds < 2:
         parser.error("--rounds must be at least 2")
@@ -242,7 +243,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -18,6 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.shared.arguments import DEFAULT, exit_with
+from benchmarks.shared.tables import print_header, print_row
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.backends.cpu.library import choose_tier
 from saltern.backends.machine import cpu_name, usable_cpus
@@ -118,21 +120,20 @@ def measure(noise: Noise, format: str, threads: int, folder: Path) -> None:
             turns = range(math.ceil(150 / math.sqrt(rows)))
             pairs = [(step_ms(grouped, rows), step_ms(dense, rows)) for _ in turns]
             ours, theirs = (statistics.median(column) for column in zip(*pairs, strict=True))
-            cells = f"{format} | {rows} | {ours:.2f} ms | {theirs:.2f} ms | {ours / theirs:.2f}"
-            print(f"| {cells} |", flush=True)
+            print_row(format, rows, f"{ours:.2f} ms", f"{theirs:.2f} ms", f"{ours / theirs:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=_FORMATS, default=_FORMATS)
-    parser.add_argument("--threads", type=int, default=usable_cpus(), help="default: %(default)s")
+    parser.add_argument("--threads", type=int, default=usable_cpus(), help=DEFAULT)
     arguments = parser.parse_args()
     print(f"{cpu_name()}, {choose_tier()}, {arguments.threads} threads\n")
-    print("| Weights | Rows | Experts | Dense | Ratio |\n|---|---|---|---|---|")
+    print_header("Weights", "Rows", "Experts", "Dense", "Ratio")
     for format in arguments.formats:
         with tempfile.TemporaryDirectory() as scratch:
             measure(Noise(Path(scratch)), format, arguments.threads, Path(scratch))
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

@@ -1,31 +1,28 @@
 """Kill the engine at random moments under mixed streams, and compare them with a calm run."""
 
-import argparse
 import itertools
 import os
 import random
 import signal
 import statistics
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http.client import HTTPException
 from typing import Any
 
 import msgspec
 
-from benchmarks.shared.arguments import count
-from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
+from benchmarks.shared.process import Server, running, serve_on_cpu, wait_for
+from benchmarks.shared.streams import payloads, route_of
 from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
 from saltern.launch.commands.bench.timing import BenchError
 
-_POLL_S = 0.01
-_PATIENCE_S = 300
+_wait_for = partial(wait_for, patience_s=300, poll_s=0.01)
 _TOPICS = ("salt", "the tides", "a lighthouse", "潮汐", "flamingos 🦩", "an old map", "rust")
 _OPENING = "You write for a magazine about the sea, in plain words and with care for the facts. "
 # The last four never match, but hold back each token that ends as they begin.
@@ -74,7 +71,6 @@ class Answer:
     choices: dict[int, list[bytes]] = field(default_factory=dict)
     fingerprints: set[str] = field(default_factory=set)
     usage: _Usage | None = None
-    done: bool = False
 
     def add(self, chunk: _Chunk) -> None:
         if chunk.error is not None:
@@ -183,42 +179,28 @@ class _Traffic:
             number, answer = turn % len(self._requests), Answer()
             try:
                 self._stream(self._requests[number], answer)
-            except (OSError, HTTPException, BenchError) as error:
+            except (OSError, HTTPException, SalternError) as error:
                 self._failure = self._failure or f"Request {number} failed: {error}"
             if self._failure:
                 return
             self.answers.append((number, answer))
 
     def _stream(self, body: Mapping[str, Any], answer: Answer) -> None:
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        with self._server.open(path, body) as response:
+        with self._server.open(route_of(body), body) as response:
             self._count(open_streams=1)
             try:
-                for line in response:
-                    if line.startswith(b"data: {"):
-                        answer.add(msgspec.json.decode(line.removeprefix(b"data: "), type=_Chunk))
-                        self._count(chunks=1)
-                    elif line.startswith(b"data: [DONE]"):
-                        answer.done = True
+                for payload in payloads(response):
+                    answer.add(msgspec.json.decode(payload, type=_Chunk))
+                    self._count(chunks=1)
             finally:
                 self._count(open_streams=-1)
-        if not answer.done or answer.usage is None:
-            raise BenchError("its stream was cut short")
+        if answer.usage is None:
+            raise BenchError("the stream ended without usage")
 
     def _count(self, *, chunks: int = 0, open_streams: int = 0) -> None:
         with self._lock:
             self.chunks += chunks
             self.open_streams += open_streams
-
-
-def _wait_for(condition: Callable[[], object], what: str) -> None:
-    deadline_s = time.monotonic() + _PATIENCE_S
-    while time.monotonic() < deadline_s:
-        with suppress(OSError):  # such as a 503
-            if condition():
-                return
-        time.sleep(_POLL_S)
-    raise BenchError(f"Waited {_PATIENCE_S} s for {what}.")
 
 
 def _kill_engine(server: Server, traffic: _Traffic, after_chunks: int, delay_s: float) -> Kill:
@@ -276,11 +258,10 @@ def serve_command(model: str, *, clients: int, frontends: int) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    parser = model_parser("faults", __doc__)
     for flag, default in {"streams": 200, "kills": 20, "clients": 32, "frontends": 2}.items():
-        parser.add_argument(f"--{flag}", type=count, default=default, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+        parser.add_argument(f"--{flag}", type=count, default=default, help=DEFAULT)
+    parser.add_argument("--seed", type=int, default=0, help=DEFAULT)
     given = parser.parse_args()
     command = serve_command(given.model, clients=given.clients, frontends=given.frontends)
     with running(command) as server:
@@ -292,7 +273,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -1,16 +1,15 @@
 """Measure how soon a second start answers, the memory it holds, and the size of an install."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.shared.arguments import exit_with, model_parser
 from benchmarks.shared.process import running, serve_on_cpu
-from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
-from saltern.launch.commands.bench.timing import Target, time_workload
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import time_workload
 from saltern.launch.commands.bench.workloads import WORKLOADS
 
 _MIB = 2**20
@@ -63,8 +62,7 @@ def _size_bytes(folder: Path) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.footprint", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    parser = model_parser("footprint", __doc__)
     parts = ["start", "memory", "install"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
@@ -77,7 +75,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -1,6 +1,5 @@
 """Run lm-eval through a server and through transformers, and compare every answer."""
 
-import argparse
 import json
 import sys
 import tempfile
@@ -8,27 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.installing import run
+from benchmarks.shared.arguments import SMALL_MODEL, exit_with, model_parser
 from benchmarks.shared.process import running, serve_on_cpu
-from saltern.contracts.errors import SalternError
+from benchmarks.shared.tables import print_header, print_row
 
 TASKS = ("facts_choice", "facts_written")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.harness", description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s"
-    )
+    parser = model_parser("harness", __doc__, model=SMALL_MODEL)
     parser.add_argument("--lm-eval", default="lm-eval", help="its program; default: %(default)s")
     arguments = parser.parse_args()
     program, model = arguments.lm_eval, arguments.model
-    try:
-        with running(serve_on_cpu(model)) as server:
-            settings = f"model={model},base_url={server.url}/v1/completions"
-            ours = _evaluate(program, "local-completions", settings)
-        theirs = _evaluate(program, "hf", f"pretrained={model},dtype=float32")
-    except (SalternError, FileNotFoundError) as error:
-        sys.exit(f"error: {error}")
+    with running(serve_on_cpu(model)) as server:
+        settings = f"model={model},base_url={server.url}/v1/completions"
+        ours = _evaluate(program, "local-completions", settings)
+    theirs = _evaluate(program, "hf", f"pretrained={model},dtype=float32")
     if not _report(ours, theirs):
         sys.exit("error: the scores differ")
 
@@ -60,9 +54,9 @@ def _responses(folder: Path, task: str) -> list[Any]:
 
 
 def _report(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    print("| Score | saltern | transformers |\n|---|---|---|")
+    print_header("Score", "saltern", "transformers")
     for name, score in ours["scores"].items():
-        print(f"| {name} | {score:.4f} | {theirs['scores'][name]:.4f} |")
+        print_row(name, f"{score:.4f}", f"{theirs['scores'][name]:.4f}")
     choices, texts = (list(zip(ours[task], theirs[task], strict=True)) for task in TASKS)
     gap = max(abs(float(one[0]) - float(other[0])) for one, other in choices)
     print(f"\nThe {len(choices)} log-likelihoods differ by at most {gap:.4f}.")
@@ -71,4 +65,4 @@ def _report(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main, FileNotFoundError)

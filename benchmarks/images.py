@@ -14,10 +14,9 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.peers.transformers_peer import DTYPES
-from benchmarks.shared.arguments import count
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
 from benchmarks.shared.process import Server, running
-from saltern.backends.machine import usable_cpus
-from saltern.contracts.errors import SalternError
+from benchmarks.shared.tables import print_header, print_row
 from saltern.formats.hub import find_model
 from saltern.formats.json_file import read_json
 from saltern.launch.commands.bench.timing import BenchError
@@ -25,6 +24,15 @@ from saltern.launch.commands.bench.timing import BenchError
 _QUESTIONS = ("Describe this image.", "Which colour takes up most of it, and where is that?")
 _SIZE = (1024, 768)
 _DETAILS = {"split": "auto", "whole": "low"}
+_COLUMNS = (
+    "Image",
+    "Prompt tokens",
+    "transformers",
+    "saltern",
+    "Speed-up",
+    "Second question",
+    "Sooner by",
+)
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -93,8 +101,7 @@ def measure(arguments: argparse.Namespace) -> None:
     with running([sys.executable, "-m", "saltern", "serve", arguments.model, *options]) as server:
         _ask(server, photo := next(photos), "whole", _QUESTIONS[0])  # to warm both up
         peer(photo, "whole")
-        print("| Image | Prompt tokens | transformers | saltern | Speed-up ", end="")
-        print("| Second question | Sooner by |", "| --- " * 7 + "|", sep="\n")
+        print_header(*_COLUMNS)
         for layout in arguments.layouts:
             runs = []
             for _ in range(arguments.runs):
@@ -104,24 +111,23 @@ def measure(arguments: argparse.Namespace) -> None:
             first, second, theirs = map(min, zip(*runs, strict=True))
             if first.prompt_tokens != theirs.prompt_tokens:
                 raise BenchError(f"The prompts differ: {first} here, {theirs} in transformers.")
-            print(
-                f"| {layout} | {first.prompt_tokens} | {theirs.wall_s:.2f} s "
-                f"| {first.wall_s:.2f} s | {theirs.wall_s / first.wall_s:.2f}x "
-                f"| {second.wall_s:.3f} s | {first.wall_s / second.wall_s:.0f}x |",
-                flush=True,
+            print_row(
+                *(layout, first.prompt_tokens, f"{theirs.wall_s:.2f} s"),
+                *(f"{first.wall_s:.2f} s", f"{theirs.wall_s / first.wall_s:.2f}x"),
+                *(f"{second.wall_s:.3f} s", f"{first.wall_s / second.wall_s:.0f}x"),
             )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.images", description=__doc__)
-    default = "default: %(default)s"
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help=default)
-    parser.add_argument("--threads", type=count, default=usable_cpus(), help=default)
-    parser.add_argument("--runs", type=count, default=2, help=f"the best counts; {default}")
-    parser.add_argument("--layouts", nargs="+", choices=_DETAILS, default=[*_DETAILS], help=default)
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help=f"the peer's; {default}")
+def main() -> None:
+    parser = model_parser(
+        "images", __doc__, model="HuggingFaceTB/SmolVLM-256M-Instruct", threads=True
+    )
+    parser.add_argument("--runs", type=count, default=2, help=f"the best counts; {DEFAULT}")
+    parser.add_argument("--layouts", nargs="+", choices=_DETAILS, default=[*_DETAILS], help=DEFAULT)
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help=f"the peer's; {DEFAULT}")
     parser.add_argument("--quantization", choices=("none", "int8", "int4"), default="none")
-    try:
-        measure(parser.parse_args())
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    measure(parser.parse_args())
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -16,10 +16,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, common_parser, count, exit_with
 from benchmarks.shared.contenders import Setup, saltern_command
 from benchmarks.shared.process import Server, running
 from benchmarks.shared.streams import complete, events, random_request
+from benchmarks.shared.tables import print_header, print_row
 from saltern.backends.machine import cpu_name
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
@@ -70,7 +71,7 @@ def check_applied(server: Server, adapters: Sequence[str]) -> None:
         raise BenchError("An adapter gave the same logprobs as the base model or another adapter.")
 
 
-def measure(server: Server, workload: Workload, adapters: Sequence[str], rounds: int) -> str:
+def measure(server: Server, workload: Workload, adapters: Sequence[str], rounds: int) -> list[str]:
     tokens_per_s(server, WARM_UP, adapters)
     pairs = [
         (tokens_per_s(server, workload, ()), tokens_per_s(server, workload, adapters))
@@ -78,22 +79,20 @@ def measure(server: Server, workload: Workload, adapters: Sequence[str], rounds:
     ]
     base, adapted = (statistics.median(column) for column in zip(*pairs, strict=True))
     kept = ", ".join(f"{second / first:.0%}" for first, second in pairs)
-    return f"{base:.1f} | {adapted:.1f} | {adapted / base:.0%} | {kept}"
+    return [f"{base:.1f}", f"{adapted:.1f}", f"{adapted / base:.0%}", kept]
 
 
 def main() -> None:
     batch, parser = WORKLOADS["batch"], common_parser("lora", __doc__, bits=[16])
-    default = "default: %(default)s"
-    parser.add_argument("--adapters", type=count, default=8, help=default)
-    parser.add_argument("--rank", type=count, default=16, help=default)
-    parser.add_argument("--rounds", type=count, default=3, help=default)
-    parser.add_argument("--requests", type=count, nargs="+", default=[batch.requests], help=default)
+    parser.add_argument("--adapters", type=count, default=8, help=DEFAULT)
+    parser.add_argument("--rank", type=count, default=16, help=DEFAULT)
+    parser.add_argument("--rounds", type=count, default=3, help=DEFAULT)
+    parser.add_argument("--requests", type=count, nargs="+", default=[batch.requests], help=DEFAULT)
     options = parser.parse_args()
     setup = Setup(model=options.model, threads=options.threads)
     names = [f"adapter-{number}" for number in range(options.adapters)]
     print(f"{options.model} on {cpu_name()}, {options.threads} threads\n")
-    print("| Bits | Requests | Base, tokens/s | With adapters | Kept | In each round |")
-    print("|---|---|---|---|---|---|")
+    print_header("Bits", "Requests", "Base, tokens/s", "With adapters", "Kept", "In each round")
     with tempfile.TemporaryDirectory() as scratch:
         modules = [
             f"{name}={write_adapter(Path(scratch, name), options.model, options.rank, seed)}"
@@ -105,11 +104,9 @@ def main() -> None:
             ) as server:
                 check_applied(server, names)
                 for requests in options.requests:
-                    cells = measure(
-                        server, replace(batch, requests=requests), names, options.rounds
-                    )
-                    print(f"| {bits} | {requests} | {cells} |", flush=True)
+                    workload = replace(batch, requests=requests)
+                    print_row(bits, requests, *measure(server, workload, names, options.rounds))
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

@@ -1,14 +1,11 @@
 """Measure the memory that a sleep gives back, and how long a wake and an update take."""
 
-import argparse
 import re
-import sys
 import time
 from pathlib import Path
 
+from benchmarks.shared.arguments import exit_with, model_parser
 from benchmarks.shared.process import Server, running, serve_on_cpu
-from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
 from saltern.formats.hub import find_model
 
 _PROMPTS, _PROMPT_TOKENS = 4, 256
@@ -31,7 +28,8 @@ def _timed(server: Server, path: str, body: object) -> str:
     return f"{time.perf_counter() - started:.2f} s"
 
 
-def measure(model: str) -> None:
+def main() -> None:
+    model = model_parser("management", __doc__).parse_args().model
     with running(serve_on_cpu(model)) as server:
         for level in (1, 2):
             _work(server)
@@ -46,9 +44,4 @@ def measure(model: str) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.management", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    try:
-        measure(parser.parse_args().model)
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -10,7 +10,6 @@ import dataclasses
 import hashlib
 import json
 import math
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +20,11 @@ import numpy as np
 
 from benchmarks.peers.gguf_export import gguf_file
 from benchmarks.peers.installing import CACHE, model_key
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, common_parser, count, exit_with
 from benchmarks.shared.contenders import GGUF_TYPES, LLAMA_CPP, OURS, QUANTIZATIONS
 from benchmarks.shared.logits import Logits, Windows, llama_logits, reference_logits, saltern_logits
+from benchmarks.shared.tables import print_header, print_row
 from saltern.backends.cpu.backend import CpuBackend
-from saltern.contracts.errors import SalternError
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
 from saltern.launch.commands.bench.timing import BenchError
@@ -118,36 +117,29 @@ class Trial:
         return list(np.asarray(np.load(path, mmap_mode="r")))
 
 
-def print_row(name: str, quality: Quality, weights: int) -> None:
-    print(
-        f"| {name} | {quality.divergence:.6f} ± {quality.standard_error:.6f} "
-        f"| {quality.same_top:.1%} | {quality.weight_bytes / weights:.4f} |",
-        flush=True,
-    )
+def _print_quality(name: str, quality: Quality, weights: int) -> None:
+    divergence = f"{quality.divergence:.6f} ± {quality.standard_error:.6f}"
+    print_row(name, divergence, f"{quality.same_top:.1%}", f"{quality.weight_bytes / weights:.4f}")
 
 
 def main() -> None:
     parser = common_parser("quality", __doc__, bits=[8, 4])
     add = parser.add_argument
     add("--only", nargs="+", choices=[LLAMA_CPP, OURS], default=[LLAMA_CPP, OURS])
-    add("--windows", type=count, default=4, help="default: %(default)s")
+    add("--windows", type=count, default=4, help=DEFAULT)
     add("--window", type=count, default=512, help="tokens in each (default: %(default)s)")
     add("--text", type=Path, help="a UTF-8 file to use instead")
     arguments = parser.parse_args()
     trial = Trial(arguments)
     print(f"{arguments.model}, {arguments.windows} windows of {arguments.window} tokens\n")
-    print("| Weights | Mean KL divergence | Same top token | Bytes per weight |")
-    print("| --- | --- | --- | --- |", flush=True)
+    print_header("Weights", "Mean KL divergence", "Same top token", "Bytes per weight")
     for bits in arguments.bits:
         if LLAMA_CPP in arguments.only:
             precision = GGUF_TYPES[bits][0]
-            print_row(f"{LLAMA_CPP} {precision}", trial.llama_cpp(precision), trial.weights)
+            _print_quality(f"{LLAMA_CPP} {precision}", trial.llama_cpp(precision), trial.weights)
         if OURS in arguments.only:
-            print_row(f"{OURS} {QUANTIZATIONS[bits]}", trial.saltern(bits), trial.weights)
+            _print_quality(f"{OURS} {QUANTIZATIONS[bits]}", trial.saltern(bits), trial.weights)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (SalternError, OSError) as error:
-        sys.exit(f"error: {error}")
+    exit_with(main, OSError)

@@ -3,7 +3,6 @@
 import argparse
 import random
 import re
-import socket
 import statistics
 import sys
 import threading
@@ -13,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from benchmarks.shared.arguments import count
-from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.arguments import DEFAULT, SMALL_MODEL, count, exit_with, model_parser
+from benchmarks.shared.process import Server, free_port, running, serve_on_cpu, wait_for
 from benchmarks.shared.streams import complete, random_request
-from saltern.contracts.errors import SalternError
+from benchmarks.shared.tables import print_header, print_row
 from saltern.launch.commands.bench.timing import BenchError
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BLOCK = 16
 _SYSTEM_TOKENS, _ANSWER_TOKENS = 96, 12
 _WARM_UP = 5
@@ -56,8 +54,7 @@ class Tally:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.routing", description=__doc__)
-    parser.add_argument("--model", default=_MODEL, help="default: %(default)s")
+    parser = model_parser("routing", __doc__, model=SMALL_MODEL)
     parser.add_argument("--only", choices=("reuse", "delay"))
     for flag, default, about in (
         ("--conversations", 32, "in all"),
@@ -69,25 +66,20 @@ def main() -> None:
         ("--seed", 1, "of the conversations"),
     ):
         parser.add_argument(flag, type=count, default=default, help=f"{about} (default: {default})")
-    parser.add_argument(
-        "--tokens", type=count, nargs="+", default=[33, 1025], help="default: %(default)s"
-    )
+    parser.add_argument("--tokens", type=count, nargs="+", default=[33, 1025], help=DEFAULT)
     arguments = parser.parse_args()
-    try:
-        with _engines(arguments.model) as engines:
-            if arguments.only != "delay":
-                _compare_policies(engines, arguments)
-            if arguments.only != "reuse":
-                with _router(engines, arguments.model, "cache-aware") as router:
-                    _time_first_tokens(router, list(engines.values()), arguments)
-    except (SalternError, OSError) as error:
-        sys.exit(f"error: {error}")
+    with _engines(arguments.model) as engines:
+        if arguments.only != "delay":
+            _compare_policies(engines, arguments)
+        if arguments.only != "reuse":
+            with _router(engines, arguments.model, "cache-aware") as router:
+                _time_first_tokens(router, list(engines.values()), arguments)
 
 
 def _compare_policies(engines: dict[str, Server], arguments: argparse.Namespace) -> None:
-    print(
-        "| Policy | Prompt tokens | Reused | Perfect placement | Share of perfect | Computed "
-        "| Busier engine's share | Wall time |\n" + "| --- " * 8 + "|"
+    print_header(
+        *("Policy", "Prompt tokens", "Reused", "Perfect placement", "Share of perfect"),
+        *("Computed", "Busier engine's share", "Wall time"),
     )
     transcripts = []
     for policy in ("cache-aware", "round-robin"):
@@ -99,10 +91,10 @@ def _compare_policies(engines: dict[str, Server], arguments: argparse.Namespace)
             tally = _converse(router, conversations, arguments.clients, arguments.seed)
             wall_s = time.perf_counter() - started_s
         work = [_output_tokens(e) - old for e, old in zip(engines.values(), before, strict=True)]
-        print(
-            f"| {policy} | {tally.prompt:,} | {tally.reused:,} | {tally.perfect:,} "
-            f"| {tally.reused / max(1, tally.perfect):.1%} | {tally.prompt - tally.reused:,} "
-            f"| {max(work) / sum(work):.0%} | {wall_s:.1f} s |"
+        print_row(
+            *(policy, f"{tally.prompt:,}", f"{tally.reused:,}", f"{tally.perfect:,}"),
+            *(f"{tally.reused / max(1, tally.perfect):.1%}", f"{tally.prompt - tally.reused:,}"),
+            *(f"{max(work) / sum(work):.0%}", f"{wall_s:.1f} s"),
         )
         transcripts.append([each.tokens for each in conversations])
     if transcripts[0] != transcripts[1]:
@@ -160,11 +152,7 @@ def _time_first_tokens(
     router: Server, engines: list[Server], arguments: argparse.Namespace
 ) -> None:
     """The prompt is cached on both engines, so that its computing does not drown the difference."""
-    print(
-        "| Prompt tokens | Direct | Routed | Added, median of pairs | Quartiles |\n"
-        + "| --- " * 5
-        + "|"
-    )
+    print_header("Prompt tokens", "Direct", "Routed", "Added, median of pairs", "Quartiles")
     for tokens in arguments.tokens:
         body = random_request(tokens, 1)
         with ThreadPoolExecutor() as threads:
@@ -177,10 +165,8 @@ def _time_first_tokens(
             pairs.append((taken_ms[engine], taken_ms[router]))
         direct, routed = map(statistics.median, zip(*pairs[_WARM_UP:], strict=True))
         low, added, high = statistics.quantiles([b - a for a, b in pairs[_WARM_UP:]], n=4)
-        print(
-            f"| {tokens:,} | {direct:.1f} ms | {routed:.1f} ms | {added:.1f} ms "
-            f"| {low:.1f} to {high:.1f} ms |"
-        )
+        medians = (f"{each:.1f} ms" for each in (direct, routed, added))
+        print_row(f"{tokens:,}", *medians, f"{low:.1f} to {high:.1f} ms")
 
 
 @contextmanager
@@ -189,8 +175,7 @@ def _engines(model: str) -> Iterator[dict[str, Server]]:
     with ExitStack() as stack:
         engines = {}
         for _ in range(2):
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
+            port = free_port()
             flags = ("--grpc-port", str(port), "--threads", "1", "--block-size", str(_BLOCK))
             server = stack.enter_context(running([*serve_on_cpu(model), *flags]))
             engines[f"127.0.0.1:{port}"] = server
@@ -201,11 +186,11 @@ def _engines(model: str) -> Iterator[dict[str, Server]]:
 def _router(engines: dict[str, Server], model: str, policy: str) -> Iterator[Server]:
     flags = ("--model", model, "--policy", policy, "--engine", *engines)
     with running([sys.executable, "-m", "saltern", "route", *flags]) as router:
-        deadline_s = time.monotonic() + 30
-        while not all(node["up"] for node in router.ask("/nodes/status").values()):
-            if time.monotonic() > deadline_s:
-                raise BenchError("the router has not reached both engines.")
-            time.sleep(0.05)
+        wait_for(
+            lambda: all(node["up"] for node in router.ask("/nodes/status").values()),
+            "the router to reach both engines",
+            patience_s=30,
+        )
         yield router
 
 
@@ -216,4 +201,4 @@ def _output_tokens(engine: Server) -> float:
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main, OSError)

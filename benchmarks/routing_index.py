@@ -1,7 +1,4 @@
-"""The router's real index and placement over simulated engines: time, memory and reuse.
-
-python -m benchmarks.routing_index [--engines 64]
-"""
+"""The router's real index and placement over simulated engines: time, memory and reuse."""
 
 import argparse
 import gc
@@ -148,7 +145,7 @@ def long_request(accounts: list[Account], length: int, rng: random.Random) -> tu
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.routing_index", description=__doc__)
     parser.add_argument("--engines", type=int, default=64)
     parser.add_argument("--blocks", type=int, default=4096, help="in each engine's cache")
     parser.add_argument("--conversations", type=int, default=16, help="for each engine")

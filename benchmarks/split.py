@@ -9,11 +9,12 @@ import statistics
 import sys
 from collections.abc import Sequence
 
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, common_parser, count, exit_with
 from benchmarks.shared.contenders import Setup, saltern_command
 from benchmarks.shared.process import running
-from saltern.contracts.errors import SalternError
-from saltern.launch.commands.bench.timing import Target, time_workload
+from benchmarks.shared.tables import print_header, print_row
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import time_workload
 from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS
 
 
@@ -33,8 +34,7 @@ def measure(setup: Setup, bits: int, rounds: int, names: Sequence[str]) -> None:
         targets = [Target(url=whole.url), Target(url=split.url)]
         for target in targets:
             time_workload(target, WARM_UP)
-        print(f"| {bits} bits | One process, best s | Split, best s | Extra time |")
-        print("| --- | --- | --- | --- |")
+        print_header(f"{bits} bits", "One process, best s", "Split, best s", "Extra time")
         every_ratio = []
         for name in names:
             workload = WORKLOADS[name]
@@ -44,14 +44,13 @@ def measure(setup: Setup, bits: int, rounds: int, names: Sequence[str]) -> None:
                     walls_s[side].append(time_workload(targets[side], workload).wall_s)
             ratios = [split_s / whole_s for whole_s, split_s in zip(*walls_s, strict=True)]
             every_ratio += ratios
-            best = " | ".join(f"{min(side):.3f}" for side in walls_s)
-            print(f"| {name} | {best} | {describe(ratios)} |", flush=True)
-        print(f"| all | | | {describe(every_ratio)} |")
+            print_row(name, *(f"{min(side):.3f}" for side in walls_s), describe(ratios))
+        print_row("all", "", "", describe(every_ratio))
 
 
 def main() -> None:
     parser = common_parser("split", __doc__, bits=[16])
-    parser.add_argument("--rounds", type=count, default=10, help="default: %(default)s")
+    parser.add_argument("--rounds", type=count, default=10, help=DEFAULT)
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     given = parser.parse_args()
     if given.rounds < 2:
@@ -62,7 +61,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,10 @@ from functools import partial
 from typing import Any
 from urllib.error import HTTPError
 
-from benchmarks.shared.arguments import common_parser, count
+from benchmarks.shared.arguments import DEFAULT, common_parser, count, exit_with
 from benchmarks.shared.contenders import Setup, saltern_command
 from benchmarks.shared.process import Server, running
 from benchmarks.shared.streams import complete, events, random_request
-from saltern.contracts.errors import SalternError
 from saltern.launch.commands.bench.timing import BenchError
 
 _NEW_TOKENS = 128
@@ -45,17 +43,14 @@ _serial = itertools.count()
 
 def main() -> None:
     parser = common_parser("structured", __doc__, bits=[16])
-    parser.add_argument("--rounds", type=count, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=count, default=5, help=DEFAULT)
     arguments = parser.parse_args()
     setup = Setup(model=arguments.model, threads=arguments.threads)
-    try:
-        for bits in arguments.bits:
-            with running(saltern_command(setup, bits=bits)) as server:
-                print(f"{setup.model}, {bits} bits", flush=True)
-                for line in itertools.chain(_gaps(server), _speeds(server, arguments.rounds)):
-                    print(f"  {line}", flush=True)
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    for bits in arguments.bits:
+        with running(saltern_command(setup, bits=bits)) as server:
+            print(f"{setup.model}, {bits} bits", flush=True)
+            for line in itertools.chain(_gaps(server), _speeds(server, arguments.rounds)):
+                print(f"  {line}", flush=True)
 
 
 def _new_schema() -> dict[str, Any]:
@@ -142,4 +137,4 @@ def _beside(server: Server, name: str, work: Callable[[], None]) -> str:
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

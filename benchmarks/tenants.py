@@ -3,26 +3,25 @@
 Under each flood, a light tenant's median latency may be twice that beside a full batch, at most.
 """
 
-import argparse
 import json
 import random
 import secrets
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchmarks.shared.arguments import count
-from benchmarks.shared.process import Server, running, serve_on_cpu
+from benchmarks.shared.arguments import DEFAULT, SMALL_MODEL, count, exit_with, model_parser
+from benchmarks.shared.process import Server, running, serve_on_cpu, wait_for
 from benchmarks.shared.streams import Reply, complete, random_request
-from saltern.contracts.errors import SalternError
+from benchmarks.shared.tables import print_header, print_row
 from saltern.launch.commands.bench.timing import BenchError
 from saltern.launch.commands.bench.workloads import Workload
 
@@ -31,7 +30,7 @@ MOST_SLOWDOWN = 2.0
 _SECRET_TOKENS = 256
 _LIGHT_PROMPT_TOKENS, _LIGHT_NEW_TOKENS = 32, 16
 _LONGEST_PAUSE_S = 0.4  # before a light request, so that it arrives at any moment of a step
-_SETTLE_S = 60
+_wait_for = partial(wait_for, patience_s=60)
 _FLOODS = {
     "300 long outputs": Workload(requests=300, prompt_tokens=8, new_tokens=2000),
     "300 long prompts": Workload(requests=300, prompt_tokens=1000, new_tokens=1),
@@ -51,11 +50,11 @@ def privacy(owner: Server, other: Server, rounds: int) -> list[str]:
             replies[name].append(complete(other, body))
         replies[own].append(complete(owner, secret))
 
-    print("| Prompt | Cached tokens | First token, ms |\n| --- | --- | --- |")
+    print_header("Prompt", "Cached tokens", "First token, ms")
     waits = {name: [reply.first_token_s for reply in replies[name]] for name in replies}
     cached = {name: max(map(_cached_tokens, replies[name])) for name in replies}
     for name in (unseen, foreign, own):
-        print(f"| {name} | {cached[name]} | {_spread(waits[name])} |")
+        print_row(name, cached[name], _spread(waits[name]))
     gaps_ms = [1000 * (a - b) for a, b in zip(waits[foreign], waits[unseen], strict=True)]
     gap_ms, error_ms = statistics.mean(gaps_ms), statistics.stdev(gaps_ms) / rounds**0.5
     print(f"\nAnother tenant's cache changes it by {gap_ms:+.1f} ± {error_ms:.1f} ms.\n")
@@ -71,8 +70,7 @@ def fairness(admin: Server, flooder: Server, light: Server, rounds: int) -> list
     """Print the light tenant's latency beside each load, and return what does not hold."""
     others = admin.ask("/server_info")["max_num_seqs"] - 1
     full_batch = Workload(requests=others, prompt_tokens=8, new_tokens=2000)
-    print("| The other tenant sends | First token, ms | Ratio | Whole request, ms | Ratio |")
-    print("| --- | --- | --- | --- | --- |")
+    print_header("The other tenant sends", "First token, ms", "Ratio", "Whole request, ms", "Ratio")
     failures, baseline = [], None
     for name, workload in {f"{others} long outputs: a full batch": full_batch, **_FLOODS}.items():
         with _flooding(admin, flooder, workload):
@@ -81,10 +79,9 @@ def fairness(admin: Server, flooder: Server, light: Server, rounds: int) -> list
         medians = [statistics.median(each) for each in times]
         baseline = baseline or medians
         ratios = [median / usual for median, usual in zip(medians, baseline, strict=True)]
-        cells = (
-            f"{_spread(each)} | {ratio:.2f}" for each, ratio in zip(times, ratios, strict=True)
+        print_row(
+            name, _spread(times[0]), f"{ratios[0]:.2f}", _spread(times[1]), f"{ratios[1]:.2f}"
         )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
         if max(ratios) > MOST_SLOWDOWN:
             failures.append(f"{name} slow a light tenant {max(ratios):.2f} times")
     return failures
@@ -105,25 +102,12 @@ def _flooding(admin: Server, flooder: Server, workload: Workload) -> Iterator[No
             connections.enter_context(closing(connection))
             data = json.dumps(body | {"prompt": prompt, "temperature": 0})
             connection.request("POST", "/v1/completions", data, flooder.headers)
-        _wait_until(lambda: _open_requests(admin) > workload.requests * 0.9)
+        _wait_for(lambda: admin.open_requests() > workload.requests * 0.9, "the flood to arrive")
         time.sleep(1.5)  # the slots fill
         yield
-        if _open_requests(admin) <= workload.requests / 2:
+        if admin.open_requests() <= workload.requests / 2:
             raise BenchError("the flood ebbed before the light tenant was done; use fewer --rounds")
-    _wait_until(lambda: not _open_requests(admin))
-
-
-def _open_requests(admin: Server) -> int:
-    load = admin.ask("/load")
-    return int(load["running_requests"] + load["queued_requests"])
-
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SETTLE_S
-    while not condition():
-        if time.monotonic() > deadline:
-            raise BenchError(f"the server's load did not settle in {_SETTLE_S} s")
-        time.sleep(0.05)
+    _wait_for(lambda: not admin.open_requests(), "the flood to end")
 
 
 def _cached_tokens(reply: Reply) -> int:
@@ -136,10 +120,8 @@ def _spread(seconds: Sequence[float]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tenants", description=__doc__)
-    shown = "default: %(default)s"
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=shown)
-    about = f"light requests under each load; the cache gets twice as many; {shown}"
+    parser = model_parser("tenants", __doc__, model=SMALL_MODEL)
+    about = f"light requests under each load; the cache gets twice as many; {DEFAULT}"
     parser.add_argument("--rounds", type=count, default=9, help=about)
     arguments = parser.parse_args()
 
@@ -158,7 +140,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -11,11 +11,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 from benchmarks.peers import transformers_peer
-from benchmarks.shared.arguments import count
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
 from benchmarks.shared.contenders import Setup, Timer, over_http, saltern_command
-from saltern.backends.machine import cpu_name, usable_cpus
-from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL
+from benchmarks.shared.tables import print_header, print_row
+from saltern.backends.machine import cpu_name
 from saltern.launch.commands.bench.workloads import WARM_UP, WORKLOADS, Workload
 
 _TRIAL = Workload(requests=16, prompt_tokens=8, new_tokens=8)  # a sixteenth of `batch`
@@ -26,13 +25,11 @@ Start = Callable[[], AbstractContextManager[Timer]]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.torch_cpu", description=__doc__)
+    parser = model_parser("torch_cpu", __doc__, threads=True)
     add, dtypes = parser.add_argument, transformers_peer.DTYPES
-    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    add("--threads", type=count, default=usable_cpus(), help="default: %(default)s")
     add("--workloads", nargs="+", choices=list(WORKLOADS), default=["batch"])
     add("--dtypes", nargs="+", choices=dtypes, default=dtypes, help="transformers'; default: all")
-    add("--rounds", type=count, default=2, help="default: %(default)s")
+    add("--rounds", type=count, default=2, help=DEFAULT)
     return parser.parse_args()
 
 
@@ -57,7 +54,8 @@ def _peers(arguments: argparse.Namespace) -> dict[str, Start]:
     return {name: peers[name] for name in peers if trials[name] <= _LAG * min(trials.values())}
 
 
-def main(arguments: argparse.Namespace) -> None:
+def main() -> None:
+    arguments = parse_arguments()
     command = saltern_command(Setup(model=arguments.model, threads=arguments.threads), bits=16)
     peers = _peers(arguments)
     ours: Start = partial(over_http, [*command, "--backend", "torch"])
@@ -69,16 +67,12 @@ def main(arguments: argparse.Namespace) -> None:
             for label, wall_s in _turn(name, start, workloads).items():
                 walls_s[name, label].append(wall_s)
     print(f"{arguments.model} on {cpu_name()}, {arguments.threads} threads\n")
-    print(f"| Workload | {_OURS}, s | Best peer, s | Speed-up | Peer's setting |")
-    print("| --- " * 5 + "|")
+    print_header("Workload", f"{_OURS}, s", "Best peer, s", "Speed-up", "Peer's setting")
     for label in workloads:
         ours_s = min(walls_s[_OURS, label])
         peer_s, peer = min((min(walls_s[name, label]), name) for name in peers)
-        print(f"| {label} | {ours_s:.2f} | {peer_s:.2f} | {peer_s / ours_s:.2f}x | {peer} |")
+        print_row(label, f"{ours_s:.2f}", f"{peer_s:.2f}", f"{peer_s / ours_s:.2f}x", peer)
 
 
 if __name__ == "__main__":
-    try:
-        main(parse_arguments())
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

@@ -2,8 +2,6 @@
 
 import argparse
 import difflib
-import json
-import os
 import re
 import subprocess
 import sys
@@ -19,12 +17,11 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.peers.installing import CACHE, environment, run
-from benchmarks.peers.piped import OFFLINE
-from benchmarks.shared.arguments import count
+from benchmarks.peers.installing import environment_with
+from benchmarks.peers.piped import script_command, worker
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
 from benchmarks.shared.process import running
-from saltern.backends.machine import usable_cpus
-from saltern.contracts.errors import SalternError
+from benchmarks.shared.tables import print_header, print_row
 from saltern.formats.hub import find_model
 from saltern.formats.media.reader import MediaReader
 from saltern.launch.commands.bench.timing import BenchError
@@ -52,22 +49,17 @@ Timed = Callable[[list[Path]], tuple[float, list[str]]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.transcription", description=__doc__)
-    option = partial(parser.add_argument, help="default: %(default)s")
-    option("--model", default="openai/whisper-tiny")
-    option("--threads", type=count, default=usable_cpus())
+    parser = model_parser("transcription", __doc__, model="openai/whisper-tiny", threads=True)
+    option = partial(parser.add_argument, help=DEFAULT)
     option("--rounds", type=count, default=3)
     option("--workloads", nargs="+", choices=list(_WORKLOADS), default=list(_WORKLOADS))
     option("--peer-python", type=Path, help="an interpreter with both peers; default: install one")
     arguments = parser.parse_args()
-    try:
-        with ExitStack() as stack:
-            contenders = {name: stack.enter_context(_peer(name, arguments)) for name in _PEERS}
-            contenders |= {name: stack.enter_context(_ours(name, arguments)) for name in _OURS}
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            _take_turns(contenders, arguments, folder)
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(_peer(name, arguments)) for name in _PEERS}
+        contenders |= {name: stack.enter_context(_ours(name, arguments)) for name in _OURS}
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        _take_turns(contenders, arguments, folder)
 
 
 def _take_turns(
@@ -95,11 +87,11 @@ def _take_turns(
                 if ratio < _LEAST_AGREEMENT:
                     raise BenchError(f"{name} heard something else than {_REFERENCE}: {texts}")
                 agreement[name] = min(agreement[name], ratio)
-    print(f"| | {' | '.join(speech)} | Same words |\n|{' --- |' * (len(speech) + 2)}")
+    print_header("", *speech, "Same words")
     for name in contenders:
         best_s = [(min(walls_s[name, each]), min(walls_s[_REFERENCE, each])) for each in speech]
-        cells = " | ".join(f"{own:.2f} s, {peer / own:.2f}x" for own, peer in best_s)
-        print(f"| {name} | {cells} | {agreement[name]:.0%} |")
+        cells = (f"{own:.2f} s, {peer / own:.2f}x" for own, peer in best_s)
+        print_row(name, *cells, f"{agreement[name]:.0%}")
 
 
 def _spoken(lengths: list[int]) -> list[bytes]:
@@ -157,34 +149,12 @@ def _ours(name: str, arguments: argparse.Namespace) -> Iterator[Timed]:
 
 @contextmanager
 def _peer(name: str, arguments: argparse.Namespace) -> Iterator[Timed]:
-    python = arguments.peer_python or environment(
-        CACHE / "transcription",
-        " ".join(_PACKAGES),
-        lambda python: run(python, "-m", "pip", "install", "--quiet", *_PACKAGES),
-    )
+    python = arguments.peer_python or environment_with("transcription", _PACKAGES)
     peer, precision = name.split(", ")
-    script, model = (
-        Path(__file__).parent / "peers/transcription_worker.py",
-        find_model(arguments.model),
-    )
-    with subprocess.Popen(
-        # Without -I, our kernels.py would hide a package.
-        [python, "-I", script, peer, model, precision, str(arguments.threads)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        env=os.environ | OFFLINE,
-    ) as worker:
-
-        def timed(files: list[Path]) -> tuple[float, list[str]]:
-            print(json.dumps(list(map(str, files))), file=worker.stdin, flush=True)
-            if not (worker.stdout and (line := worker.stdout.readline())):
-                raise BenchError(f"{name} gave no result; its messages are above.")
-            wall_s, texts = json.loads(line)
-            return wall_s, texts
-
-        yield timed
+    settings = peer, find_model(arguments.model), precision, arguments.threads
+    with worker(name, script_command(python, "transcription_worker.py", *settings)) as ask:
+        yield lambda files: tuple(ask(list(map(str, files))))
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

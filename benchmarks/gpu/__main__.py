@@ -13,11 +13,10 @@ from pathlib import Path
 
 from benchmarks.gpu.checks import Finding, Subject, check_answers, check_exactness
 from benchmarks.gpu.speed import measure_speed
-from benchmarks.shared.arguments import count
+from benchmarks.shared.arguments import DEFAULT, count, exit_with, model_parser
 from saltern.backends.choice import choose
-from saltern.backends.machine import cpu_name, usable_cpus
-from saltern.contracts.errors import SalternError
-from saltern.contracts.options import DEFAULT_MODEL, EngineOptions
+from saltern.backends.machine import cpu_name
+from saltern.contracts.options import EngineOptions
 from saltern.formats.hub import find_model
 
 _PARTS = ("tests", "answers", "exactness", "speed")
@@ -25,13 +24,11 @@ _TESTS = ("tests/gpu", "tests/triton_kernels")
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = model_parser("gpu", __doc__, threads=True)
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries out this command")
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="default: all")
-    add("--threads", type=count, default=usable_cpus(), help="default: %(default)s")
-    add("--rounds", type=count, default=3, help="default: %(default)s")
+    add("--rounds", type=count, default=3, help=DEFAULT)
     add(
         "--vllm",
         default=shutil.which("vllm") or "none",
@@ -85,7 +82,4 @@ def _guarded(part: str, findings: Iterator[Finding]) -> Iterator[Finding]:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(sys.argv[1:]))
-    except SalternError as error:
-        sys.exit(f"error: {error}")
+    exit_with(lambda: main(sys.argv[1:]))

@@ -1,11 +1,10 @@
 """Print each kernel's share of its limit: the memory's bandwidth, or the dot instructions' rate.
 
-Whole steps of a real model are timed, so the small operations count against the products.
+Whole steps of a SmolLM2 model are timed, so the small operations count against the products.
 Attention is the extra time that a long context costs. Each timing is paired with a fresh
 measurement of its limit, since a shared machine drifts, and the median share is reported.
 """
 
-import argparse
 import ctypes
 import os
 import statistics
@@ -19,12 +18,13 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from benchmarks.shared.arguments import exit_with, model_parser
+from benchmarks.shared.tables import print_header, print_row
 from saltern.backends.cpu.backend import CpuBackend
 from saltern.backends.cpu.library import choose_tier
 from saltern.backends.cpu.pages import zeroed_pages
-from saltern.backends.machine import cpu_name, usable_cpus
+from saltern.backends.machine import cpu_name
 from saltern.backends.runner import Capacity, Runner, Slice
-from saltern.contracts.options import DEFAULT_MODEL
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.formats.hub import find_model
@@ -109,7 +109,7 @@ def report(
         pairs.append((work / seconds() / 1e9, limit() / 1e9))
     rate, most = (statistics.median(column) for column in zip(*pairs, strict=True))
     share = statistics.median(got / possible for got, possible in pairs)
-    print(f"| {name} | {rate:.1f} {unit} | {most:.1f} {unit} | {share:.0%} |", flush=True)
+    print_row(name, f"{rate:.1f} {unit}", f"{most:.1f} {unit}", f"{share:.0%}")
 
 
 def measure(checkpoint: Checkpoint, quantization: str, threads: int, limits: Limits) -> None:
@@ -147,17 +147,15 @@ def measure(checkpoint: Checkpoint, quantization: str, threads: int, limits: Lim
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a SmolLM2 (default: %(default)s)")
+    parser = model_parser("kernels", __doc__, threads=True)
     parser.add_argument("--quantization", nargs="+", choices=list(_DOTS), default=list(_DOTS))
-    parser.add_argument("--threads", type=int, default=usable_cpus(), help="default: %(default)s")
     arguments = parser.parse_args()
     checkpoint, limits = open_checkpoint(find_model(arguments.model)), Limits(arguments.threads)
     print(f"{arguments.model} on {cpu_name()}, {choose_tier()}, {arguments.threads} threads\n")
-    print("| Kernel | Rate | Limit | Share |\n|---|---|---|---|")
+    print_header("Kernel", "Rate", "Limit", "Share")
     for quantization in arguments.quantization:
         measure(checkpoint, quantization, arguments.threads, limits)
 
 
 if __name__ == "__main__":
-    main()
+    exit_with(main)

@@ -1,7 +1,7 @@
 """Embeds texts with a peer, in that peer's own environment. It imports nothing of saltern.
 
-The first line of input is the texts. Each later line names a peer and a batch size, and the answer
-is a line with the time taken and the vectors.
+The first line of input is the texts, and is answered once the peers are warm. Each later line names
+a peer and a batch size, and the answer is a line with the time taken and the vectors.
 """
 
 import base64
@@ -62,6 +62,7 @@ def main(folder: str, graph: str, threads: int) -> None:
     texts = json.loads(input())
     for embed in peers.values():
         embed(texts[:32], 16)
+    print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         name, batch = json.loads(line)
         start = time.perf_counter()

@@ -4,7 +4,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from saltern.formats.hub import find_model
@@ -36,3 +36,9 @@ def environment(venv: Path, contents: str, fill: Callable[[Path], None]) -> Path
         fill(python)
         record.write_text(contents)
     return python
+
+
+def environment_with(name: str, packages: Sequence[str]) -> Path:
+    """Return the interpreter of an environment that needs no more than one `pip install`."""
+    install = ("-m", "pip", "install", "--quiet", *packages)
+    return environment(CACHE / name, " ".join(packages), lambda python: run(python, *install))

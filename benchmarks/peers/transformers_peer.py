@@ -17,9 +17,7 @@ def timer(
     model: str, *, dtype: str, threads: int, device: str = "cpu"
 ) -> AbstractContextManager[Callable[[Workload], float]]:
     settings = (str(find_model(model)), dtype, str(threads), device)
-    return piped(
-        "transformers", [sys.executable, "-m", "benchmarks.peers.transformers_peer", *settings]
-    )
+    return piped("transformers", [sys.executable, "-m", __name__, *settings])
 
 
 def _work(folder: str, dtype: str, threads: str, device: str) -> None:

@@ -19,7 +19,8 @@ from saltern.backends.machine import cpu_name
 from saltern.contracts.errors import SalternError
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.hub import find_model
-from saltern.launch.commands.bench.timing import BenchError, Target, time_workload
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import BenchError, time_workload
 from saltern.launch.commands.bench.workloads import WARM_UP, Workload
 
 _DEEP_TOKENS = 64  # decoded after the long prompt

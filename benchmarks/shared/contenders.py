@@ -10,7 +10,8 @@ from benchmarks.peers import llama_cpp, vllm_peer
 from benchmarks.peers.gguf_export import gguf_file
 from benchmarks.peers.piped import piped
 from benchmarks.shared.process import running, serve_on_cpu
-from saltern.launch.commands.bench.timing import Target, time_workload
+from saltern.launch.commands.api_client import Target
+from saltern.launch.commands.bench.timing import time_workload
 from saltern.launch.commands.bench.workloads import Workload
 
 OURS, LLAMA_CPP, OPENVINO, VLLM = "saltern", "llama.cpp", "OpenVINO", "vLLM"

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPResponse
@@ -44,6 +44,10 @@ class Server:
         with self.open(path, body) as response:
             return json.loads(response.read() or "null")
 
+    def open_requests(self) -> int:
+        load = self.ask("/load")
+        return int(load["running_requests"] + load["queued_requests"])
+
     def pids(self) -> list[int]:
         """The server's first process and all its descendants."""
         parents = {}
@@ -72,11 +76,28 @@ def serve_on_cpu(model: str) -> list[str]:
     return [sys.executable, "-m", "saltern", "serve", model, "--device", "cpu"]
 
 
+def free_port() -> int:
+    with socket.create_server((_HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def wait_for(
+    condition: Callable[[], object], what: str, *, patience_s: float, poll_s: float = 0.05
+) -> None:
+    """A server that refuses, as with a 503, is waited for too."""
+    deadline_s = time.monotonic() + patience_s
+    while time.monotonic() < deadline_s:
+        with suppress(OSError):
+            if condition():
+                return
+        time.sleep(poll_s)
+    raise BenchError(f"Waited {patience_s} s for {what}.")
+
+
 @contextmanager
 def running(command: Sequence[str]) -> Iterator[Server]:
     """Yield the server once it is healthy, and end it afterwards."""
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
             [*command, "--host", _HOST, "--port", str(port)], stdout=log, stderr=log

@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.peers.installing import CACHE
 from benchmarks.shared.contenders import OURS, Contender, Setup
+from benchmarks.shared.tables import table
 from saltern.launch.commands.bench.timing import BenchError
 
 DEFAULT_FILE = CACHE / "results.jsonl"
@@ -67,7 +68,7 @@ class Results:
                     figures = f"{race.ours_s:.2f}", f"{race.peer_s:.2f}", f"{race.speed_up:.2f}x"
                     rows.append([workload, str(bits), *figures, race.peer])
         header = ["Workload", "Bits", f"{OURS}, s", "Best peer, s", "Speed-up", "Peer's setting"]
-        return _markdown(header, rows) if rows else "No workload was timed on both sides."
+        return table(header, rows) if rows else "No workload was timed on both sides."
 
     def time_table(self, contenders: Sequence[Contender], workloads: Sequence[str]) -> str:
         rows = [
@@ -75,7 +76,7 @@ class Results:
             for contender in contenders
             if any((contender.name, workload) in self.walls_s for workload in workloads)
         ]
-        return _markdown(["Best wall time, s (runs)", *workloads], rows)
+        return table(["Best wall time, s (runs)", *workloads], rows)
 
     def _cell(self, contender: Contender, workload: str) -> str:
         rounds = self.walls_s.get((contender.name, workload), {})
@@ -110,8 +111,3 @@ def latest_runs(path: Path) -> dict[tuple[str, Setup], Results]:
     except (OSError, ValueError, KeyError) as error:
         raise BenchError(f"No results can be read from {path}: {error!r}") from error
     return runs
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,20 +29,32 @@ def random_request(prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
 
 
+def route_of(body: Mapping[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def payloads(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Each server-sent event's JSON, as it was sent. A stream that lacks its end is an error."""
+    done = False
+    for line in lines:
+        if line.startswith(b"data: {"):
+            yield line.removeprefix(b"data: ")
+        done |= line.startswith(b"data: [DONE]")
+    if not done:
+        raise BenchError("the stream was cut short")
+
+
 def events(server: Server, body: Mapping[str, Any]) -> Generator[dict[str, Any], None, None]:
     """Closing the generator aborts the request."""
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
     try:
-        with server.open(path, streamed) as response:
-            for line in response:
-                if line.startswith(b"data: {"):
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise BenchError(f"the stream ended in an error: {event['error']}")
-                    yield event
+        with server.open(route_of(body), streamed) as response:
+            for event in map(json.loads, payloads(response)):
+                if "error" in event:
+                    raise BenchError(f"the stream ended in an error: {event['error']}")
+                yield event
     except OSError as error:
-        raise BenchError(f"{path} failed: {error}") from error
+        raise BenchError(f"{route_of(body)} failed: {error}") from error
 
 
 def complete(server: Server, body: Mapping[str, Any]) -> Reply:
