@@ -104,6 +104,19 @@ def test_a_huge_head_is_a_431(server, ending):
     assert server.http.get("/health", headers={"X-Big": "a" * 60_000}).status_code == 200
 
 
+@pytest.mark.parametrize("status", [408, 431])
+@pytest.mark.parametrize(
+    "head",
+    [b"POST /v1/messages?beta=true HTTP/1.1", b"GET /v1/models HTTP/1.1\r\nAnthropic-Version: 1"],
+)
+def test_a_refused_head_has_the_shape_of_its_route(impatient, head, status):
+    with connect(impatient) as connection:
+        connection.sendall(head + b"\r\nX-Last: " + b"a" * (MAX_HEAD_BYTES if status == 431 else 1))
+        reply = read_all(connection)
+    assert "headers" in error_in(reply, status)
+    assert strict_json(reply.partition(b"\r\n\r\n")[2]).keys() == {"type", "error"}
+
+
 def test_endless_trailers_are_cut_off(server):
     with (
         server.open("/tokenize", b"1\r\n{\r\n0\r\n", "Transfer-Encoding: chunked") as connection,

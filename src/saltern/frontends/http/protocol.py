@@ -104,6 +104,7 @@ class _Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._link = Link(transport)
         self._unanswered: deque[RequestResponseCycle] = deque()
+        self.url, self.headers = b"", []  # as far as they have come; uvicorn fills them
         self._in_head = False
         self._framing_bytes = 0  # received in a row that were not body: a head, or trailers
         self._idle_checks = 0  # in a row, at which there was no request to answer
@@ -190,7 +191,9 @@ class _Connection(HttpToolsProtocol):
         if self._unanswered:
             self.transport.abort()  # a reply here would be taken for an earlier request's
         elif not self.transport.is_closing():
-            reply = error_response(HttpError(status, message, headers={"Connection": "close"}))
+            error = HttpError(status, message, headers={"Connection": "close"})
+            path = self.url.partition(b"?")[0].decode("latin-1")
+            reply = error_response(error, {"path": path, "headers": self.headers})
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
             lines += [name + b": " + value for name, value in reply.raw_headers]
             self.transport.write(b"\r\n".join([*lines, b"", reply.body]))
