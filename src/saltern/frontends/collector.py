@@ -39,8 +39,10 @@ class Collector:
 
     def add(self, delta: Delta) -> CompletionOutput:
         """Apply one delta, and return the choice that it changed."""
-        self._latest.extend("", [], None)  # a reader of every choice must not see a diff twice
-        choice = self._latest = self.output.outputs[delta.choice]
+        choice = self.output.outputs[delta.choice]
+        if choice is not self._latest:  # a reader of every choice must not see a diff twice
+            self._latest.extend("", [], None)
+            self._latest = choice
         if delta.prompt is not None:
             self._add_prompt(delta.prompt)
         scores = delta.scores or ()

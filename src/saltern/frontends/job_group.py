@@ -35,8 +35,10 @@ class JobGroup:
         if self._admitted.is_set():
             job = replace(job, request=replace(job.request, admitted=True))
         async with self._window, aclosing(self._model.run(job)) as updates:
+            accepted = await anext(updates)
+            self._admitted.set()
+            yield accepted
             async for update in updates:
-                self._admitted.set()
                 yield update
 
     async def complete(self) -> list[RequestOutput]:

@@ -154,7 +154,8 @@ class ServedModel(Prompter):
         )
         async with aclosing(self.engine.generate(job.request)) as deltas:
             async for delta in deltas:
-                yield collector.output, None if delta == ACCEPTED else collector.add(delta)
+                accepted = not delta.tokens and delta == ACCEPTED  # the second test is slow
+                yield collector.output, None if accepted else collector.add(delta)
         if not collector.output.finished:
             raise EngineError("The engine ended the request before every choice had finished.")
         if job.n < job.request.n:

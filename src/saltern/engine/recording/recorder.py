@@ -71,6 +71,9 @@ class Recorder:
         """Put a slice's logits to use, from `row` on: each scores or picks the token after it."""
         group, tokens = sequence.group, sequence.tokens
         sampling = group.request.sampling
+        if sequence.output.length and work.wanted == 1 and sampling.grammar is None:
+            asked.draws.append((sequence, sequence.draw(row, work.stop)))  # nearly every token
+            return
         if sequence.output.length:
             self._ask_draws(asked, sequence, row, range(work.stop - work.wanted + 1, work.stop + 1))
             return

@@ -73,6 +73,7 @@ class Output:
         self._held_bytes = 0
         size, threshold = sampling.repetition_ngram_size, sampling.repetition_ngram_threshold
         self._repeats = Repeats(size, threshold) if size > 0 and threshold > 0 else None
+        self._plain = rules.strings is None and self._repeats is None  # nothing is ever held back
 
     def skip(self, tokens: Sequence[int]) -> None:
         """Start after tokens that were sent already. Those that were held back are drawn again."""
@@ -91,6 +92,9 @@ class Output:
         rules, sampling = self._rules, self._sampling
         piece = rules.piece(token)
         self.length += 1
+        if self._plain and self.length != sampling.max_tokens and token not in rules.tokens:
+            scores = None if score is None else (score,)
+            return self._delta((token,), piece, scores)
         self._held.append((token, piece, score))
         self._held_bytes += len(piece)
         if token in rules.tokens:
@@ -126,8 +130,11 @@ class Output:
 
     def _release(self, keep_bytes: int) -> Delta | None:
         tokens, text, scores = self._take(keep_bytes)
-        if not tokens:
-            return None
+        return self._delta(tokens, text, scores) if tokens else None
+
+    def _delta(
+        self, tokens: tuple[int, ...], text: bytes, scores: tuple[TokenScore, ...] | None
+    ) -> Delta:
         return Delta(
             choice=self._choice,
             tokens=tokens,

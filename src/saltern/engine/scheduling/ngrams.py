@@ -22,19 +22,19 @@ _FIRST_WEIGHT, _MEMORY = 4, 40  # in guesses
 class Phrases:
     """Where each phrase last ended, of those that end after position `start`."""
 
-    __slots__ = ("_indexed", "ends")
+    __slots__ = ("ends", "indexed")
 
     def __init__(self, start: int) -> None:
         self.ends: dict[bytes, int] = {}
-        self._indexed = max(start, _SHORT - 1)
+        self.indexed = max(start, _SHORT - 1)
 
     def extend(self, tokens: array[int], stop: int) -> None:
         """Index some more of `tokens[:stop]`."""
-        for end in range(self._indexed + 1, min(stop, self._indexed + _INDEXED_AT_ONCE) + 1):
+        for end in range(self.indexed + 1, min(stop, self.indexed + _INDEXED_AT_ONCE) + 1):
             self.ends[tokens[end - _SHORT : end].tobytes()] = end
             if end >= _LONG:
                 self.ends[tokens[end - _LONG : end].tobytes()] = end
-            self._indexed = end
+            self.indexed = end
 
 
 class Guesser:
@@ -58,7 +58,8 @@ class Guesser:
 
     def follow(self, tokens: array[int]) -> None:
         """Catch up with the tokens that are new since the last call."""
-        self._prompt.extend(tokens, self._prompt_length)
+        if self._prompt.indexed < self._prompt_length:
+            self._prompt.extend(tokens, self._prompt_length)
         if len(tokens) - self._followed > _FOLLOWED_AT_ONCE:
             self._followed = len(tokens) - _FOLLOWED_AT_ONCE
             self._move(None, 0)
