@@ -3,9 +3,9 @@
 import numbers
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 from saltern.contracts.errors import InvalidRequest, ModelError
 from saltern.contracts.grammar.structured import StructuredOutputs
@@ -127,16 +127,14 @@ class SamplingParams:
         if self.max_tokens is None:
             values["max_tokens"] = min(max(values["max_tokens"], values.get("min_tokens", 0)), room)
         values["seed"] = secrets.randbits(64) if self.seed is None else self.seed % 2**64
-        sampling = Sampling(**values)
-        top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
-        one_token = sampling.top_p < _ONE_TOKEN_BELOW
-        return replace(
-            sampling,
-            min_tokens=min(sampling.min_tokens, sampling.max_tokens),
-            temperature=0.0 if sampling.temperature < _GREEDY_BELOW else sampling.temperature,
-            top_k=1 if one_token else top_k,
-            top_p=1.0 if one_token else sampling.top_p,
-        )
+        values["min_tokens"] = min(values.get("min_tokens", 0), values["max_tokens"])
+        if values.get("temperature", 1.0) < _GREEDY_BELOW:
+            values["temperature"] = 0.0
+        if values.get("top_p", 1.0) < _ONE_TOKEN_BELOW:
+            values |= {"top_k": 1, "top_p": 1.0}
+        elif not 0 < values.get("top_k", 0) < vocab_size:
+            values["top_k"] = 0
+        return Sampling(**values)
 
     # One instance may serve thousands of prompts, so work that grows with its size is done once.
 
@@ -180,13 +178,17 @@ def model_defaults(
 
 def check_token_ids(tokens: Sequence[object], vocab_size: int, *, param: str) -> list[int]:
     """Return the ids as plain integers, or refuse the first that is not in the vocabulary."""
-    last = vocab_size - 1
-    return [
-        token
-        if type(token) is int and 0 <= token <= last
-        else _integer(token, 0, last, param, f"a token id in {param}")
-        for token in tokens
-    ]
+    if are_token_ids(tokens, vocab_size):
+        return list(tokens)
+    return [_integer(each, 0, vocab_size - 1, param, f"a token id in {param}") for each in tokens]
+
+
+def are_token_ids(tokens: Sequence[object], vocab_size: int) -> TypeGuard[Sequence[int]]:
+    """Whether all are plain integers of the vocabulary. Each pass over a long prompt runs in C."""
+    if not {int}.issuperset(map(type, tokens)):
+        return False
+    integers = cast(Sequence[int], tokens)
+    return min(integers, default=0) >= 0 and max(integers, default=0) < vocab_size
 
 
 def _checked(name: str, value: object) -> object:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Grammar, Request, Resume, Sampling, TranscriptRules
+from saltern.contracts.sampling import are_token_ids
 
 _FLOAT_MAX = 3e38  # the kernels take float32
 _MOST_SUPPRESSED = 4096  # they are applied anew for each token
@@ -109,7 +110,7 @@ def _check_integer(name: str, value: int, low: int, high: float) -> None:
 
 
 def _check_tokens(name: str, tokens: Sequence[int], vocab_size: int) -> None:
-    if not all(isinstance(token, int) and 0 <= token < vocab_size for token in tokens):
+    if not are_token_ids(tokens, vocab_size):
         raise InvalidRequest(f"{name} must hold token ids from 0 to {vocab_size - 1}.", param=name)
 
 

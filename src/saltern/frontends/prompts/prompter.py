@@ -106,7 +106,8 @@ class Prompter:
                 "Send a plain prompt, or start with --chat-template.",
                 param="messages",
             )
-        limit, conversation = self._limit(max_tokens), replace(messages, **options)
+        limit = self._limit(max_tokens)
+        conversation = replace(messages, **options) if options else messages
         if self.vision is not None:
             return self.vision.chat(self.chat_template, conversation, limit)
         if part := first_part(conversation.messages):

@@ -128,7 +128,13 @@ class _Lists(Struct, frozen=True):
     allowed_token_ids: tuple[int, ...] = ()
     grammar: Grammar | None = None
 
+    @classmethod
+    def of(cls, request: Request) -> "_Lists":
+        return cls(*(getattr(request.sampling, name) for name in cls.__struct_fields__))
+
     def put_in(self, request: Request) -> Request:
+        if self == self.of(request):  # as most often, both have none
+            return request
         return replace(request, sampling=replace(request.sampling, **msgspec.structs.asdict(self)))
 
 
@@ -201,8 +207,7 @@ class RequestWriter:
     def pack(self, stream: int, request: Work) -> bytes:
         if isinstance(request, EncodeRequest):  # its limits keep it far below the size of a frame
             return pack(Submit(stream, Raw(encode(request)), None, encoding=True))
-        sampling = request.sampling
-        lists = _Lists(*(getattr(sampling, name) for name in _Lists.__struct_fields__))
+        lists = _Lists.of(request)
         try:
             changed = None if lists == self._lists else encode(lists)
             frame = pack(Submit(stream, Raw(encode(_Lists().put_in(request))), changed))

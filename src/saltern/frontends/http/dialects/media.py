@@ -71,7 +71,7 @@ async def prepared(
     work: Callable[[ServedModel], T],
 ) -> T:
     """Make the prompt of a body. One with media may wait for a URL, so it has other threads."""
-    workers, fields = intake.workers_of(request), dict(body)
+    workers, fields = intake.workers_of(request), vars(body)
     if model.vision is None or not await workers.run(size_bytes, partial(_holds_media, fields)):
         return await workers.run(size_bytes, partial(work, model))
     private = model.within(workers.tenant, fields.get("cache_salt"), intake.media_of(request))

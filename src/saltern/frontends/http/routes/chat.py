@@ -69,7 +69,7 @@ class ChatBody(GenerationFields, TemplateFields, ImageDataFields):
             prompt, param = "".join(message["content"] for message in messages), "messages"
         else:
             return None
-        given = dict(self)
+        given = vars(self)
         unusable = [name for name in _TEMPLATE_INPUTS if given[name]]
         unusable += [name for name in _THINKING_INPUTS if given[name] is not None]
         if unusable:
