@@ -13,7 +13,7 @@ from saltern.backends.runner import Capacity, Slice
 from saltern.contracts.errors import ModelError
 from saltern.contracts.progress import no_progress
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.formats.gguf_files import read_gguf
+from saltern.formats.gguf.files import read_gguf
 from saltern.models.registry import build_model
 from tests.damage import allocating_under, damaged, seeded
 from tests.formats.samples.make import SAMPLES_FOLDER

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from saltern.contracts.errors import ModelError
 from saltern.formats.blocks import BLOCK_TYPES
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.formats.gguf_files import read_gguf
+from saltern.formats.gguf.files import read_gguf
 from saltern.formats.hub import find_model
 from saltern.formats.tensor import ITEM_BYTES
 from saltern.models.registry import build_model

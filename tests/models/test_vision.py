@@ -17,7 +17,7 @@ from saltern.formats.hub import find_model
 from saltern.launch.commands.doctor import doctor
 from saltern.models.config import Config
 from saltern.models.registry import build_model, check_supported
-from saltern.models.siglip import read_vision
+from saltern.models.vision.siglip import read_vision
 from tests.backends.driving import load
 from tests.media.samples import picture
 from tests.models.reference import MAX_MEAN_KL, mean_kl, saltern_logprobs

@@ -10,14 +10,14 @@ from typing import Any
 
 from saltern.contracts.errors import ModelError
 from saltern.formats.blocks import BLOCK_TYPES
-from saltern.formats.gguf_files import choice_of, gguf_models, read_gguf
-from saltern.formats.gguf_model import (
+from saltern.formats.gguf.files import choice_of, gguf_models, read_gguf
+from saltern.formats.gguf.model import (
     read_config,
     read_generation_config,
     rename_tensors,
     unapplied_sampling_keys,
 )
-from saltern.formats.gguf_vocabulary import read_tokens
+from saltern.formats.gguf.vocabulary import read_tokens
 from saltern.formats.json_file import is_inner_path, read_json, read_optional_json
 from saltern.formats.mxfp4 import BLOCK_WEIGHTS, MXFP4
 from saltern.formats.safetensors import read_tensors

@@ -8,7 +8,7 @@ from pathlib import Path
 from saltern.contracts.errors import ModelError
 from saltern.contracts.progress import Progress, no_progress
 from saltern.formats.checkpoint import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_index
-from saltern.formats.gguf_files import choice_of, gguf_models, has_gguf_name, is_gguf, part_names
+from saltern.formats.gguf.files import choice_of, gguf_models, has_gguf_name, is_gguf, part_names
 from saltern.formats.hub_cache import CachedRepo
 from saltern.formats.json_file import read_json
 from saltern.formats.sentence_files import (

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from saltern.contracts.errors import ModelError
 from saltern.contracts.progress import Advance, Progress
 from saltern.formats.checkpoint import WEIGHTS, no_weights_error
-from saltern.formats.gguf_files import choice_of, gguf_models
+from saltern.formats.gguf.files import choice_of, gguf_models
 from saltern.formats.hub_cache import COMMIT, CachedRepo
 
 _LOOK_UP_TIMEOUT_S = 15

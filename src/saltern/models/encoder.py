@@ -15,7 +15,7 @@ from saltern.backends.ops import (
 )
 from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.tensor import Tensor
-from saltern.models.bert import EncoderArchitecture
+from saltern.models.families.bert import EncoderArchitecture
 from saltern.models.sentence import Dense, Recipe, ScoreActivation
 
 Head = tuple[tuple[Matrix, Activation], ...]

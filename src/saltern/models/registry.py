@@ -12,24 +12,24 @@ from saltern.contracts.errors import ModelError
 from saltern.formats.checkpoint import CONFIG, Checkpoint, refuse_quantized
 from saltern.formats.sentence_files import ENCODER_TYPES, is_encoder
 from saltern.models.architecture import Architecture
-from saltern.models.bert import EncoderArchitecture, read_bert
 from saltern.models.config import Config
 from saltern.models.encoder import Encoder, assemble_encoder
-from saltern.models.gemma2 import read_gemma2
-from saltern.models.gemma3 import Gemma3Weights, read_gemma3, read_gemma3_text
-from saltern.models.gpt2 import Gpt2Weights, read_gpt2
-from saltern.models.gpt_oss import GptOssWeights, read_gpt_oss
-from saltern.models.idefics3 import Idefics3Weights, read_idefics3
-from saltern.models.llama import read_llama, read_mistral
-from saltern.models.mixtral import MixtralWeights, read_mixtral
-from saltern.models.phi3 import Phi3Weights, read_phi3
-from saltern.models.qwen2 import read_qwen2
-from saltern.models.qwen3 import read_qwen3
-from saltern.models.qwen3_moe import read_qwen3_moe
+from saltern.models.families.bert import EncoderArchitecture, read_bert
+from saltern.models.families.gemma2 import read_gemma2
+from saltern.models.families.gemma3 import Gemma3Weights, read_gemma3, read_gemma3_text
+from saltern.models.families.gpt2 import Gpt2Weights, read_gpt2
+from saltern.models.families.gpt_oss import GptOssWeights, read_gpt_oss
+from saltern.models.families.idefics3 import Idefics3Weights, read_idefics3
+from saltern.models.families.llama import read_llama, read_mistral
+from saltern.models.families.mixtral import MixtralWeights, read_mixtral
+from saltern.models.families.phi3 import Phi3Weights, read_phi3
+from saltern.models.families.qwen2 import read_qwen2
+from saltern.models.families.qwen3 import read_qwen3
+from saltern.models.families.qwen3_moe import read_qwen3_moe
+from saltern.models.families.smollm3 import read_smollm3
+from saltern.models.families.whisper import WhisperWeights, read_whisper
 from saltern.models.sentence import read_recipe
-from saltern.models.smollm3 import read_smollm3
 from saltern.models.weights import Weights
-from saltern.models.whisper import WhisperWeights, read_whisper
 
 __all__ = [
     "build_encoder",

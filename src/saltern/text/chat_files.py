@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import TemplateSyntaxError
 
 from saltern.contracts.errors import InvalidOption, ModelError
-from saltern.formats.gguf_files import read_gguf
+from saltern.formats.gguf.files import read_gguf
 from saltern.formats.json_file import read_optional_json
 from saltern.text.chat import ChatTemplate
 from saltern.text.tokenizer import Tokenizer

@@ -10,9 +10,9 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.gguf_files import read_gguf
-from saltern.formats.gguf_header import Metadata
-from saltern.formats.gguf_vocabulary import (
+from saltern.formats.gguf.files import read_gguf
+from saltern.formats.gguf.header import Metadata
+from saltern.formats.gguf.vocabulary import (
     BYTE,
     CONTROL,
     NORMAL,

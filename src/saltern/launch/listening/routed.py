@@ -14,7 +14,7 @@ from saltern.contracts.errors import InvalidOption, ModelError, SalternError
 from saltern.contracts.limits import MAX_ROUTED_TILE_BYTES
 from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.formats.checkpoint import open_checkpoint
-from saltern.formats.gguf_files import has_gguf_name
+from saltern.formats.gguf.files import has_gguf_name
 from saltern.formats.hub import find_model
 from saltern.frontends.callers.tenants_file import TenantsFile
 from saltern.frontends.http import ServerContext

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from saltern.models.architecture import Architecture
 from saltern.models.config import Config
-from saltern.models.qwen2 import read_qwen2
+from saltern.models.families.qwen2 import read_qwen2
 
 
 def read_qwen3(config: Config) -> Architecture:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from saltern.formats.gguf_header import Metadata
+from saltern.formats.gguf.header import Metadata
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.gguf_header import MAGIC, Metadata, read_header
+from saltern.formats.gguf.header import MAGIC, Metadata, read_header
 from saltern.formats.json_file import open_model_file
 from saltern.formats.tensor import Tensor
 

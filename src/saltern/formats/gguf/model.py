@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from saltern.contracts.errors import ModelError
-from saltern.formats.gguf_header import Metadata
+from saltern.formats.gguf.header import Metadata
 from saltern.formats.tensor import Tensor
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")

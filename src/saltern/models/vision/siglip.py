@@ -9,7 +9,7 @@ from saltern.backends.ops import Activation, Attention, LayerNorm, Matrix, Posit
 from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH
 from saltern.models.config import Config
 from saltern.models.decoder import PlainFeedForward, SelfAttention
-from saltern.models.pixels import Normalization, read_normalization
+from saltern.models.vision.pixels import Normalization, read_normalization
 from saltern.models.weights import Weights, last_is_fragile
 
 _DEFAULTS = {

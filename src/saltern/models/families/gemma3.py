@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from saltern.models.architecture import FULL, SLIDING, Architecture
 from saltern.models.config import Config
-from saltern.models.gemma2 import read_gemma2
+from saltern.models.families.gemma2 import read_gemma2
 from saltern.models.rope import read_rope
 from saltern.models.weights import Weights
 

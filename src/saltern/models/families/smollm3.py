@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from saltern.models.architecture import Architecture, read_windows
 from saltern.models.config import Config
-from saltern.models.llama import read_llama
+from saltern.models.families.llama import read_llama
 
 _DEFAULTS = {
     "vocab_size": 128256,

@@ -10,8 +10,8 @@ from saltern.contracts.media import MediaShape
 from saltern.models.architecture import Architecture
 from saltern.models.config import Config
 from saltern.models.decoder import Decoder
-from saltern.models.llama import read_llama
-from saltern.models.siglip import Siglip, VisionArchitecture, assemble_siglip, read_vision
+from saltern.models.families.llama import read_llama
+from saltern.models.vision.siglip import Siglip, VisionArchitecture, assemble_siglip, read_vision
 from saltern.models.weights import Weights, last_is_fragile
 
 

@@ -1,0 +1,1 @@
+"""GGUF files: their parts and headers, and what these say in transformers' terms."""
