@@ -13,7 +13,8 @@ from safetensors.numpy import load_file, save_file
 from saltern import LLM, InvalidOption, InvalidRequest, SamplingParams
 from saltern.contracts.adapters import MAX_ADAPTERS
 from saltern.contracts.options import EngineOptions
-from saltern.launch.cli import build_parser, main
+from saltern.launch.cli import main
+from saltern.launch.cli.reading import read_command
 from tests.adapters.calls import cached_tokens, listed, load, unload
 from tests.http.managing import PROBE, PROMPT, answer, ok
 from tests.http.serving import COMPLETIONS, GENERATING_ROUTES, NAME, refusal, serve, wait_until
@@ -171,8 +172,8 @@ def test_a_bad_one_is_refused_at_the_start(tiny_model, misfit, capsys):
 def test_the_spellings_of_the_option(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     as_json = json.dumps({"name": "b=", "path": "/b", "base_model_name": "any"})
-    given = build_parser().parse_args(["serve", "--lora-modules", "a=x=y", as_json]).lora_modules
-    options = EngineOptions(lora_modules=given)
+    settings, _ = read_command(["serve", "--lora-modules", "a=x=y", as_json], {})
+    options = settings.pick(EngineOptions)
     assert options.lora_modules == (("a", str(tmp_path / "x=y")), ("b=", "/b"))
     assert EngineOptions(lora_modules=json.loads(json.dumps(options.lora_modules))) == options
     for bad in ("a", "=b", "a=", "{", ["a=b", "a=c"], {"a": 1}, 3):

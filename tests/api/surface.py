@@ -7,7 +7,6 @@ A compatible change only adds lines. Record those with:
 That never removes a line. To break a promise on purpose, delete its line by hand.
 """
 
-import argparse
 import dataclasses
 import inspect
 import json
@@ -17,9 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import saltern
-from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions
+from saltern.contracts.option_kinds import OneOf, Several, SomeOf, Switch
+from saltern.contracts.option_sets import Option
 from saltern.frontends import http
-from saltern.launch.cli import build_parser
+from saltern.launch.options.commands import COMMANDS
+from saltern.launch.options.peers import ALIASES
 from tests.tiny import SMOL
 
 FOLDER = Path(__file__).parent
@@ -36,8 +37,8 @@ def python_lines() -> Iterator[str]:
                 yield from class_lines(path, value)
             elif callable(value):
                 yield from signature_lines(path, value)
-    for option in ProcessOptions.describe() + ModelOptions.describe() + EngineOptions.describe():
-        yield f"saltern.LLM option {option.name} = {option.default!r}"
+    for name, option in COMMANDS["serve"].options.items():
+        yield f"saltern.LLM option {name} = {None if name == 'port' else option.default!r}"
 
 
 def class_lines(path: str, kind: type) -> Iterator[str]:
@@ -106,32 +107,27 @@ def schema_lines(path: str, schema: dict[str, Any]) -> Iterator[str]:
         yield from schema_lines(f"{path}[]", schema["items"])
 
 
-class RecordingFormatter(argparse.HelpFormatter):
-    """argparse shows its arguments to a formatter, and to no other public hook."""
+def flag_lines() -> Iterator[str]:
+    yield from (f"saltern {flag} (nargs 0)" for flag in ("--help", "-h", "--version"))
+    for command in COMMANDS.values():
+        start = f"saltern {command.name}"
+        yield from (f"{start} {flag} (nargs 0)" for flag in ("--help", "-h", "--help-all"))
+        for name in command.arguments:
+            shape = "required, nargs None" if name in command.required else "nargs ?"
+            yield f"{start} {name.upper()} ({shape}) = {command.options[name].default!r}"
+        for option in command.options.values():
+            yield from (f"{start} {line}" for line in option_lines(option))
+    yield from (f"saltern alias {name} = {ours}" for name, ours in ALIASES.items())
 
-    def __init__(self, prog: str, actions: list[argparse.Action]) -> None:
-        super().__init__(prog)
-        self.actions = actions
 
-    def add_argument(self, action: argparse.Action) -> None:
-        self.actions.append(action)
-
-
-def flag_lines(parser: argparse.ArgumentParser | None = None) -> Iterator[str]:
-    parser = parser or build_parser()
-    actions: list[argparse.Action] = []
-    parser.formatter_class = lambda prog, **_: RecordingFormatter(prog, actions)
-    parser.format_help()
-    for action in actions:
-        if isinstance(action.choices, dict):
-            for command in action.choices.values():
-                yield from flag_lines(command)
-            continue
-        default = "" if action.default == argparse.SUPPRESS else f" = {action.default!r}"
-        shape = f"({'required, ' if action.required else ''}nargs {action.nargs})"
-        for name in action.option_strings or [action.metavar]:
-            yield f"{parser.prog} {name} {shape}{default}"
-            yield from (f"{parser.prog} {name} {choice}" for choice in action.choices or ())
+def option_lines(option: Option) -> Iterator[str]:
+    kind = option.kind
+    count = 0 if isinstance(kind, Switch) else "+" if isinstance(kind, Several) else None
+    yield f"{option.flag} (nargs {count}) = {option.default!r}"
+    if isinstance(kind, Switch):
+        yield f"--no-{option.flag[2:]} (nargs 0) = {option.default!r}"
+    if isinstance(kind, OneOf | SomeOf):
+        yield from (f"{option.flag} {choice}" for choice in kind.values)
 
 
 def current(llm: saltern.LLM) -> dict[str, set[str]]:

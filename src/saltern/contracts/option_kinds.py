@@ -241,16 +241,20 @@ class Modules:
     """Names with their folders: a mapping, pairs, or items that are NAME=PATH or vLLM's JSON."""
 
     def check(self, value: object) -> tuple[tuple[str, str], ...]:
-        items = value.items() if isinstance(value, Mapping) else value
         found: dict[str, str] = {}
-        for item in items if isinstance(items, list | tuple | ItemsView) else [items]:
-            name, path = self._split(item)
+        for name, path in self.pairs(value):
             if name in found:
                 raise ValueError(f"names {name!a} twice")
             # A restarted engine must find it, wherever its caller has gone since.
             folder = Path.home() / path[2:] if path.startswith("~/") else Path(path).absolute()
             found[name] = str(folder)
         return tuple(found.items())
+
+    def pairs(self, value: object) -> list[tuple[str, str]]:
+        """With each path as it was written."""
+        items = value.items() if isinstance(value, Mapping) else value
+        several = items if isinstance(items, list | tuple | ItemsView) else [items]
+        return [self._split(item) for item in several]
 
     @staticmethod
     def _split(item: object) -> tuple[str, str]:

@@ -4,7 +4,6 @@ A message gives a line, and repeats nothing from the file: a key may have been p
 """
 
 import difflib
-import json
 import os
 import re
 import stat
@@ -17,7 +16,7 @@ from saltern.contracts.limits import MAX_TENANTS
 from saltern.contracts.option_kinds import Secret
 from saltern.contracts.tenancy import Tenant
 from saltern.frontends.callers.keys import TenantTable, digest
-from saltern.frontends.callers.toml_lines import BadLine, Place, line_of, parse
+from saltern.frontends.callers.toml_lines import BadLine, Place, decode, line_of, parse
 
 MAX_FILE_BYTES = 4 * 1024 * 1024
 
@@ -49,7 +48,7 @@ class TenantsFile:
     def reload(self) -> None:
         """Any thread may call this."""
         try:
-            self._table = _table_in(_decode(_read(self._path)), self._reserved)
+            self._table = _table_in(decode(_read(self._path)), self._reserved)
         except BadLine as fault:
             raise InvalidOption(f"{self._path}, line {fault.line}: {fault}") from None
 
@@ -67,15 +66,6 @@ def _read(path: Path) -> bytes:
         limit = f"{MAX_FILE_BYTES} bytes ({MAX_FILE_BYTES >> 20} MiB)"
         raise InvalidOption(f"The tenants file {path} may be at most {limit}, got {size_bytes}")
     return data
-
-
-def _decode(data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with or without a byte-order mark
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-    raise BadLine(line, "this is not Unicode text; save the file as UTF-8")
 
 
 def _table_in(text: str, reserved: Mapping[bytes, str]) -> TenantTable:

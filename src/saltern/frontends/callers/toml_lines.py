@@ -1,5 +1,6 @@
 """Parses TOML so that a fault can be shown by its line, and never by its text."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -24,6 +25,15 @@ class BadLine(Exception):
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)
         self.line = line
+
+
+def decode(data: bytes) -> str:
+    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with or without a byte-order mark
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+    raise BadLine(line, "this is not Unicode text; save the file as UTF-8")
 
 
 def parse(text: str) -> dict[str, Any]:

@@ -55,6 +55,7 @@ def serve(
     occupy_standard_descriptors()
     log_to_stderr(options.log_format, options.log_level)
     raise_open_file_limit()
+    engine_options = engine_options.under(options)
     as_text = options.log_format == "text"
     try:
         with (
