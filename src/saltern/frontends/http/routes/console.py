@@ -92,6 +92,7 @@ def console_facts_router(context: ServerContext) -> APIRouter:
             "modalities": model.modalities,
             "max_model_len": model.info.max_model_len,
             "defaults": {name: vars(model.defaults)[name] for name in _SHOWN_DEFAULTS},
+            "prefix_caching": context.options.get("enable_prefix_caching", True),
             "router": context.nodes is not None,
             "key_needed": context.keyring.key_needed,
             "has_admin_key": context.admin_key is not None,

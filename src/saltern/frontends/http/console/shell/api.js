@@ -22,8 +22,8 @@ export class Api {
   }
 
   /**
-   * Options: `body` (sent as JSON, by POST), `method`, `signal`, and `admin` to send the admin key
-   * if there is one. An ordinary call that gets a 401 waits for the user's key, and goes again.
+   * Options: `body` (sent as JSON, by POST), `method`, `headers`, `signal`, and `admin` to send the
+   * admin key if there is one. An ordinary call that gets a 401 waits for a key, and goes again.
    */
   async fetch(path, { admin = false, ...options } = {}) {
     for (;;) {
@@ -45,9 +45,13 @@ export class Api {
     return JSON.parse(await this.text(path, options));
   }
 
-  /** Yields each server-sent event as {event, id, data}. Leaving the loop closes the connection. */
-  async *events(path, options) {
+  /**
+   * Yields each server-sent event as {event, id, data}. Leaving the loop closes the connection.
+   * `onopen` is called when the server has accepted, which may be long before the first event.
+   */
+  async *events(path, { onopen, ...options } = {}) {
     const response = await this.fetch(path, options);
+    onopen?.();
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let [rest, fields, data] = ["", {}, []];
     try {
@@ -72,8 +76,8 @@ export class Api {
 }
 
 /** One call with one key. Any status but success is thrown, with the server's message. */
-export async function send(path, key, { body, method, signal } = {}) {
-  const headers = {};
+export async function send(path, key, { body, method, signal, headers: given } = {}) {
+  const headers = { ...given };
   // Not Authorization, which a proxy's own login may need. A header holds bytes, so UTF-8's go in.
   if (key) headers["x-api-key"] = String.fromCharCode(...new TextEncoder().encode(key));
   if (body !== undefined) headers["content-type"] = "application/json";

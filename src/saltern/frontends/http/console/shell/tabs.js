@@ -41,6 +41,7 @@ export class Tabs {
 
   start(shell) {
     this.#shell = shell;
+    this.#load("live", this.#tabs.get("live")); // its charts also cover the time on other tabs
     this.#update();
   }
 
