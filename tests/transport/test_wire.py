@@ -206,7 +206,7 @@ def test_lists_that_many_prompts_share_travel_once():
 
 
 def test_a_frontend_that_stops_reading_is_cut_off_and_later_resumes(site, alone, monkeypatch):
-    monkeypatch.setattr("saltern.transport.unix.server.MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr("saltern.transport.unix.peer.MAX_UNSENT_BYTES", 1000)
     wordy = make_request(5, n=16, max_tokens=120, logprobs=20)
 
     async def main():
