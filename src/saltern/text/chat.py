@@ -12,12 +12,12 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.unicode import well_formed
 from saltern.text.conversation import Conversation
-from saltern.text.history import arrangements
 from saltern.text.messages import Message, holds_more_than, map_strings, read_messages
 from saltern.text.parsers.markup import ReplyPlan, find_markup
 from saltern.text.parsers.reply import Start
 from saltern.text.quoting import new_mark
 from saltern.text.sandbox import new_environment
+from saltern.text.template_probes import Render, arrange, default_system, render_open
 from saltern.text.thinking import SWITCHES, thinking_variables
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 from saltern.text.tool_prompt import calls_as_text, with_tool_prompt
@@ -38,7 +38,6 @@ _RESERVED = frozenset(
 _PROMPT_END_TOKENS = 16  # enough to hold a marker that is spelled out
 
 AsParts = Callable[[str], list[dict[str, str]]]
-_Render = Callable[[Sequence[Message]], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +113,10 @@ class ChatTemplate:
         messages = read_messages(conversation.messages, developer_role=self._knows_developer)
         as_parts = as_parts if as_parts and self._reads_parts else None
         render = partial(self._render, variables, as_parts)
-        messages = self._arrange(self._place_tools(messages, offer, render), render, offer)
+        messages = self._place_tools(messages, offer, render)
+        messages = arrange(messages, render, with_tools=bool(offer.shown))
         continued = conversation.continue_final_message
-        text = self._render_open(messages, render) if continued else render(messages)
+        text = render_open(messages, render) if continued else render(messages)
         self._tokenizer.refuse_far_too_long(text, limit, param="messages")
         if conversation.allow_special_tokens:
             return Rendered(text, None, conversation.add_special_tokens)
@@ -127,7 +127,7 @@ class ChatTemplate:
         quoted_extra = map_strings(extra, quote, param="chat_template_kwargs")
         if quoted != messages or quoted_extra != extra:
             render = partial(self._render, variables | quoted_extra, as_parts)
-            text = self._render_open(quoted, render) if continued else render(quoted)
+            text = render_open(quoted, render) if continued else render(quoted)
         return Rendered(text, mark, conversation.add_special_tokens)
 
     def plan_reply(
@@ -165,28 +165,15 @@ class ChatTemplate:
             return {}
         return thinking_variables(conversation, self._inputs, self._markup.thinking)
 
-    def _place_tools(self, messages: list[Message], offer: Offer, render: _Render) -> list[Message]:
+    def _place_tools(self, messages: list[Message], offer: Offer, render: Render) -> list[Message]:
         prompted = bool(offer.shown) and not self._markup.native
         if prompted:
-            default_system = partial(self._default_system, render)
-            messages = with_tool_prompt(messages, offer.shown, default_system)
+            messages = with_tool_prompt(messages, offer.shown, partial(default_system, render))
         elif not any("tool_calls" in message for message in messages):
             return messages
         if prompted or "tool_calls" not in self.source:
             return calls_as_text(messages, self._markup.calls.spell)
         return self._markup.calls.history(messages)
-
-    def _default_system(self, render: _Render) -> str:
-        """What stands in a system message's place when there is none."""
-        tag, user = new_mark(), {"role": "user", "content": "?"}
-        try:
-            bare = render([user])
-            given = render([{"role": "system", "content": tag}, user])
-        except InvalidRequest:
-            return ""
-        before, found, after = given.partition(tag)
-        same_frame = found and bare.startswith(before) and bare[len(before) :].endswith(after)
-        return bare[len(before) : len(bare) - len(after)] if same_frame else ""
 
     def _read_kwargs(self, kwargs: object) -> Mapping[str, Any]:
         param = "chat_template_kwargs"
@@ -207,56 +194,6 @@ class ChatTemplate:
         for param, value in (("messages", messages), ("chat_template_kwargs", extra)):
             if holds_more_than(value, most):
                 raise limit.refusal(f"over {most} characters", param=param)
-
-    def _arrange(self, messages: list[Message], render: _Render, offer: Offer) -> list[Message]:
-        """Return the conversation in a form of which the template leaves no message out."""
-        refusals = []
-        for form in arrangements(messages, with_tools=bool(offer.shown)):
-            try:
-                self._check_all_shown(form, render, skipped=len(messages) - len(form))
-            except InvalidRequest as error:
-                refusals.append(error)
-            else:
-                return form
-        raise refusals[-1]
-
-    def _check_all_shown(
-        self, messages: Sequence[Message], render: _Render, *, skipped: int
-    ) -> None:
-        tag = new_mark()
-        tagged = [
-            {**message, "content": f"{message['content']}{tag}{index:09}"}
-            if message["content"].strip()
-            else message
-            for index, message in enumerate(messages)
-        ]
-        try:
-            text = render(tagged)
-        except InvalidRequest as error:
-            start, *rest = str(error).split(tag)
-            reason = start + "".join(piece.lstrip("0123456789") for piece in rest)
-            raise InvalidRequest(reason, param="messages") from None
-        # No pattern holds the tag: each request would compile one, and leave it in `re`'s cache.
-        shown = {piece[:9] for piece in text.split(tag)[1:]}
-        for index, message in enumerate(messages):
-            if f"{index:09}" not in shown and message["content"].strip():
-                raise InvalidRequest(
-                    f"the chat template would leave out messages[{index and index + skipped}]: "
-                    f"it does not print the text of a {message['role']} message in that place",
-                    param="messages",
-                )
-
-    def _render_open(self, messages: Sequence[Message], render: _Render) -> str:
-        """Render up to the end of the last message's text, with nothing to close it."""
-        tag = new_mark()
-        last = {**messages[-1], "content": f"{messages[-1]['content']}{tag} "}
-        text, found, after = render([*messages[:-1], last]).rpartition(tag)
-        if not found:
-            raise InvalidRequest(
-                "the chat template does not print the last message, so it cannot be continued",
-                param="continue_final_message",
-            )
-        return text if after.startswith(" ") else text.rstrip()  # trim only if the template does
 
     def _render(
         self, variables: Mapping[str, Any], as_parts: AsParts | None, messages: Sequence[Message]
