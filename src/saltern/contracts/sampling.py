@@ -1,51 +1,19 @@
 """What a caller may ask of sampling, and the one rule that fills in the rest."""
 
-import numbers
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeGuard, cast
+from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, ModelError
 from saltern.contracts.grammar.structured import StructuredOutputs
-from saltern.contracts.limits import (
-    MAX_CHOICES,
-    MAX_STOP_BYTES,
-    MAX_STOP_STRINGS,
-    MAX_TOP_LOGPROBS,
-    REPETITION_WINDOW,
-)
 from saltern.contracts.request import Grammar, Sampling
-from saltern.contracts.unicode import well_formed
+from saltern.contracts.sampling_checks import NUMBERS, check_token_ids, checked_field
 
 PLAIN_PROMPT_MAX_TOKENS = 16
 """OpenAI's default length for a completion. A chat may fill the context."""
 
-_INT64_MAX = 2**63 - 1
-_INTEGERS = {
-    "n": (1, MAX_CHOICES),
-    "best_of": (1, MAX_CHOICES),
-    "max_tokens": (0, _INT64_MAX),
-    "min_tokens": (0, _INT64_MAX),
-    "top_k": (-1, _INT64_MAX),
-    "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
-    "repetition_ngram_size": (0, REPETITION_WINDOW),
-    "repetition_ngram_threshold": (0, REPETITION_WINDOW),
-}
-# Within these ranges a scaled and penalised logit stays finite as a float32.
-_NUMBERS = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.001, 1000),
-}
-_FLAGS = ("include_stop_str_in_output", "ignore_eos", "skip_special_tokens")
-_MAX_BIAS = 100
 _GREEDY_BELOW = 1e-5
 _ONE_TOKEN_BELOW = 1e-9  # a top_p that the likeliest token of any vocabulary reaches alone
 
@@ -54,7 +22,7 @@ _FILE_KEYS = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "top_k": "top_k",
-    **{name: name for name in _NUMBERS},
+    **{name: name for name in NUMBERS},
 }
 
 
@@ -91,7 +59,7 @@ class SamplingParams:
         # Containers are copied here, so nothing can change once it has been checked.
         for name, value in list(vars(self).items()):
             if value is not None:
-                object.__setattr__(self, name, _checked(name, value))
+                object.__setattr__(self, name, checked_field(name, value))
         if self.best_of is not None and self.best_of < (self.n or 1):
             message = f"best_of must be at least n ({self.n}), got {self.best_of}"
             raise InvalidRequest(message, param="best_of")
@@ -174,109 +142,3 @@ def model_defaults(
             f"{origin} has a bad {_FILE_KEYS[str(error.param)]}: {error}. "
             "Correct the file, or ignore it with --generation-config none."
         ) from None
-
-
-def check_token_ids(tokens: Sequence[object], vocab_size: int, *, param: str) -> list[int]:
-    """Return the ids as plain integers, or refuse the first that is not in the vocabulary."""
-    if are_token_ids(tokens, vocab_size):
-        return list(tokens)
-    return [_integer(each, 0, vocab_size - 1, param, f"a token id in {param}") for each in tokens]
-
-
-def are_token_ids(tokens: Sequence[object], vocab_size: int) -> TypeGuard[Sequence[int]]:
-    """Whether all are plain integers of the vocabulary. Each pass over a long prompt runs in C."""
-    if not {int}.issuperset(map(type, tokens)):
-        return False
-    integers = cast(Sequence[int], tokens)
-    return min(integers, default=0) >= 0 and max(integers, default=0) < vocab_size
-
-
-def _checked(name: str, value: object) -> object:
-    if name in _INTEGERS:
-        return _integer(value, *_INTEGERS[name], name, name)
-    if name in _NUMBERS:
-        return _number(value, *_NUMBERS[name], name, name)
-    if name in _FLAGS:
-        if not isinstance(value, bool):
-            raise InvalidRequest(f"{name} must be true or false, got {_shown(value)}", param=name)
-        return value
-    if name in ("stop_token_ids", "allowed_token_ids"):
-        return _token_set(value, name)
-    return {"logit_bias": _bias, "stop": _stop, "structured_outputs": _form}[name](value)
-
-
-def _integer(value: object, low: int, high: int, param: str, label: str) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        integer = int(value)
-        if low <= integer <= high:
-            return integer
-    span = f"from {low} to {'2**63 - 1' if high == _INT64_MAX else high}"
-    raise InvalidRequest(f"{label} must be an integer {span}, got {_shown(value)}", param=param)
-
-
-def _number(value: Any, low: float, high: float, param: str, label: str) -> float:
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if real and low <= value <= high:  # false for NaN
-        return float(value)
-    message = f"{label} must be a number from {low} to {high}, got {_shown(value)}"
-    raise InvalidRequest(message, param=param)
-
-
-def _bias(value: object) -> dict[int, float]:
-    param = "logit_bias"
-    if not isinstance(value, Mapping):
-        raise InvalidRequest("logit_bias must map token ids to numbers", param=param)
-    bias = {}
-    for key, amount in value.items():
-        spelled = isinstance(key, str) and len(key) < 20 and key.isascii() and key.isdigit()
-        token = _integer(int(key) if spelled else key, 0, _INT64_MAX, param, "a logit_bias key")
-        if token in bias:
-            raise InvalidRequest(f"logit_bias names token {token} twice", param=param)
-        bias[token] = _number(amount, -_MAX_BIAS, _MAX_BIAS, param, "a logit_bias value")
-    return bias
-
-
-def _stop(value: object) -> tuple[str, ...]:
-    strings = (value,) if isinstance(value, str) else value
-    if not isinstance(strings, Sequence):
-        raise InvalidRequest("stop must be a string or a list of strings", param="stop")
-    if len(strings) > MAX_STOP_STRINGS:
-        message = f"stop may hold at most {MAX_STOP_STRINGS} strings, got {len(strings)}"
-        raise InvalidRequest(message, param="stop")
-    for string in strings:
-        if not isinstance(string, str) or not string:
-            message = f"stop must hold strings that are not empty, got {_shown(string)}"
-            raise InvalidRequest(message, param="stop")
-        size_bytes = len(string.encode(errors="surrogatepass"))
-        if size_bytes > MAX_STOP_BYTES:
-            message = f"a stop string may have at most {MAX_STOP_BYTES} bytes, got {size_bytes}"
-            raise InvalidRequest(message, param="stop")
-    return tuple(well_formed(string) for string in strings)
-
-
-def _token_set(value: object, param: str) -> tuple[int, ...]:
-    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
-        raise InvalidRequest(f"{param} must be a list of token ids", param=param)
-    if not value and param == "allowed_token_ids":
-        raise InvalidRequest(f"{param} must not be empty", param=param)
-    return tuple(dict.fromkeys(check_token_ids(value, 2**63, param=param)))
-
-
-def _form(value: object) -> StructuredOutputs | Grammar | None:
-    if isinstance(value, StructuredOutputs | Grammar):
-        return value
-    if not isinstance(value, Mapping):
-        message = f"structured_outputs must be a StructuredOutputs or a dict, got {_shown(value)}"
-        raise InvalidRequest(message, param="structured_outputs")
-    return StructuredOutputs.from_dict(value)
-
-
-def _shown(value: object) -> str:
-    """A short ASCII form of any value, however large."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return f"an integer of {value.bit_length()} bits"
-    if isinstance(value, str):
-        return ascii(value[:40])
-    if value is None or isinstance(value, numbers.Number):
-        return str(value)
-    return f"a {type(value).__name__}"

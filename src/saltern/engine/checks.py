@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from saltern.contracts import limits
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.request import Grammar, Request, Resume, Sampling, TranscriptRules
-from saltern.contracts.sampling import are_token_ids
+from saltern.contracts.sampling_checks import are_token_ids
 
 _FLOAT_MAX = 3e38  # the kernels take float32
 _MOST_SUPPRESSED = 4096  # they are applied anew for each token

@@ -21,7 +21,7 @@ from saltern.contracts.operating.cache_commands import (
     Truncate,
 )
 from saltern.contracts.read_pace import ReadPace
-from saltern.contracts.sampling import check_token_ids
+from saltern.contracts.sampling_checks import check_token_ids
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel

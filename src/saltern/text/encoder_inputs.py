@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from saltern.contracts.encoding import EncodeLimits
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.sampling import check_token_ids
+from saltern.contracts.sampling_checks import check_token_ids
 from saltern.text.tokenizer import Tokenizer
 
 _ADVICE = ". Shorten it, or set truncate_prompt_tokens to -1 to have it cut"

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.sampling import check_token_ids
+from saltern.contracts.sampling_checks import check_token_ids
 from saltern.contracts.unicode import well_formed
 from saltern.formats.vocabulary import Vocabulary, build_vocabulary
 from saltern.text.gguf_pipeline import rebuild_pipeline

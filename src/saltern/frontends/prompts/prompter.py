@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.errors import InvalidRequest
-from saltern.contracts.sampling import check_token_ids
+from saltern.contracts.sampling_checks import check_token_ids
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.prompts.vision import Vision
 from saltern.text.chat import ChatTemplate

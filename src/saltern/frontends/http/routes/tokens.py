@@ -9,7 +9,8 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
-from saltern.contracts.sampling import SamplingParams, check_token_ids
+from saltern.contracts.sampling import SamplingParams
+from saltern.contracts.sampling_checks import check_token_ids
 from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, choose_model
 from saltern.frontends.http.dialects.generation import group_of
