@@ -10,9 +10,9 @@ import pytest
 from saltern import LLM
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.contracts.openengine import schema
+from saltern.frontends.allowance import MAX_HELD_BYTES
 from saltern.frontends.grpc import GrpcServer
 from saltern.frontends.http import ServerContext
-from saltern.frontends.http.wire.allowance import MAX_HELD_BYTES
 from tests.grpc_api.client import PROMPT, Client, Code, refused
 from tests.launch.commands import wait_for
 

@@ -20,7 +20,7 @@ from saltern.contracts.errors import InvalidRequest, ModelError, Overloaded
 from saltern.contracts.media import MediaShape
 from saltern.formats.hub import find_model
 from saltern.formats.media.reader import MediaReader
-from saltern.frontends.http.wire.allowance import MAX_HELD_MEDIA_BYTES, MediaAllowance
+from saltern.frontends.allowance import MAX_HELD_MEDIA_BYTES, MediaAllowance
 from saltern.frontends.prompts.vision import Vision
 from saltern.text.chat import ChatTemplate
 from saltern.text.chat_files import load_chat_template

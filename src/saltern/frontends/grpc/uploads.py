@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from saltern.contracts.errors import Overloaded
 from saltern.contracts.limits import MAX_BODY_BYTES
-from saltern.frontends.http.wire.allowance import FREE_BYTES, FULL, Allowance
+from saltern.frontends.allowance import FREE_BYTES, FULL, Allowance
 
 # The grace is counted in looks, so that a stall of our own loop makes no client seem slow.
 _LOOKS, _LOOK_S = 10, 0.05

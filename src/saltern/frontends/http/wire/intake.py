@@ -8,8 +8,8 @@ from fastapi import Request
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.frontends.allowance import FREE_BYTES, FULL, Allowance, MediaAllowance
 from saltern.frontends.http.wire.access import caller_of, has_foreign_origin
-from saltern.frontends.http.wire.allowance import FREE_BYTES, FULL, Allowance, MediaAllowance
 from saltern.frontends.http.wire.body import BodyT, parse_body
 from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.json_text import Outline
