@@ -11,7 +11,6 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
 
-PACKAGE = "openengine.v1"
 REVISION = 1
 RELEASE = "768a93c7b44e40f28c692ad0b471a8f2"  # the published id of v0.1.0
 

@@ -78,11 +78,11 @@ def speaks_anthropic(scope: Scope) -> bool:
     return "/v1/models" in path and b"anthropic-version" in dict(scope["headers"])
 
 
-def error_response(error: SalternError, scope: Scope | None = None) -> Response:
-    """In the shape of the route that `scope` asks for, if that is known."""
+def error_response(error: SalternError, scope: Scope) -> Response:
+    """In the shape of the route that `scope` asks for."""
     body = error_body(error)
     status = body["code"]
-    if scope is not None and speaks_anthropic(scope):
+    if speaks_anthropic(scope):
         body = anthropic_error_body(error)
     headers = error.headers if isinstance(error, HttpError) else None
     if isinstance(error, Overloaded):
