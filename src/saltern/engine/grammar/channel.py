@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
-import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 
 from msgspec.msgpack import Decoder, encode
 
+from saltern.contracts.spawning import spawn
 from saltern.engine.grammar.wire import READ_BYTES, Reply, Words, framed, take_frame
 
 _REPLY = Decoder(Reply)
@@ -73,12 +71,11 @@ class Forker:
         with theirs, tempfile.TemporaryFile() as vocabulary:
             vocabulary.write(encode(words))
             vocabulary.seek(0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "saltern.engine.grammar.worker", str(theirs.fileno())],
+            self._process = spawn(
+                "saltern.engine.grammar.worker",
+                str(theirs.fileno()),
                 stdin=vocabulary,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                process_group=0,  # out of the reach of Ctrl-C
+                descriptors=[theirs.fileno()],
             )
         self._control.setblocking(False)
 

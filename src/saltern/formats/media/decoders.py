@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +16,7 @@ from msgspec.json import Decoder
 
 from saltern.contracts.errors import SHUT_DOWN, EngineError
 from saltern.contracts.media import Modality
+from saltern.contracts.spawning import spawn
 from saltern.formats.media import wire
 from saltern.formats.media.patience import current_caller, hang_up
 
@@ -142,17 +142,12 @@ class _Worker:
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "saltern.formats.media.worker", str(theirs.fileno())],
+            self._process = spawn(
+                "saltern.formats.media.worker",
+                str(theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                    "OPENBLAS_NUM_THREADS": "1",
-                },
-                process_group=0,  # out of the reach of Ctrl-C
+                descriptors=[theirs.fileno()],
             )
         self._lock = threading.Lock()
 

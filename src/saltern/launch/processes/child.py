@@ -9,14 +9,13 @@ import logging
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from saltern.contracts.errors import EngineError, InvalidOption, ModelError, SalternError
 from saltern.contracts.progress import Progress
+from saltern.contracts.spawning import spawn
 
 _ERRORS = {kind.__name__: kind for kind in (EngineError, InvalidOption, ModelError, SalternError)}
 
@@ -41,12 +40,12 @@ class Child:
         self._socket, theirs = socket.socketpair()
         with theirs, ExitStack() as undo:
             undo.callback(self._socket.close)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "saltern.launch.processes.bootstrap", module],
+            self._process = spawn(
+                "saltern.launch.processes.bootstrap",
+                module,
                 stdin=theirs.fileno(),
-                pass_fds=descriptors,
-                env=_environment(variables),
-                process_group=0,  # Ctrl-C is for the supervisor alone
+                descriptors=descriptors,
+                defaults=variables,
             )
             undo.pop_all()
         self.pid = self._process.pid
@@ -116,12 +115,3 @@ def describe_exit(status: int) -> str:
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-status).name}"
     return f"was killed by signal {-status}"
-
-
-def _environment(defaults: Mapping[str, str]) -> dict[str, str]:
-    return {
-        **defaults,
-        **os.environ,
-        "OPENBLAS_NUM_THREADS": "1",  # numpy's pool would take cores from the kernels
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # the same saltern as here
-    }
