@@ -2,5 +2,6 @@
 
 from saltern.frontends.http.app import create_app, create_openai_router
 from saltern.frontends.http.context import ServerContext
+from saltern.frontends.http.protocol import guarded_protocol
 
-__all__ = ["ServerContext", "create_app", "create_openai_router"]
+__all__ = ["ServerContext", "create_app", "create_openai_router", "guarded_protocol"]

@@ -1,11 +1,9 @@
 """`saltern serve`: the launcher. It claims the port and supervises, and imports nothing heavy."""
 
-import dataclasses
 import logging
 import os
 import signal
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from types import FrameType
 
 from saltern import __version__
@@ -20,15 +18,8 @@ from saltern.contracts.options import (
     ServerOptions,
 )
 from saltern.launch.assembly.manifest import Manifest, read_facts
-from saltern.launch.listening.network import (
-    listen,
-    occupy_standard_descriptors,
-    raise_open_file_limit,
-    reserve_grpc_port,
-    tls_context,
-    url_of,
-)
-from saltern.launch.listening.registering import Registration
+from saltern.launch.listening.network import occupy_standard_descriptors, raise_open_file_limit
+from saltern.launch.listening.ports import Ports, open_ports
 from saltern.launch.logs import log_to_stderr
 from saltern.launch.processes.directory import Directory
 from saltern.launch.processes.supervisor import Plan, Supervisor
@@ -55,32 +46,18 @@ def serve(
     occupy_standard_descriptors()
     log_to_stderr(options.log_format, options.log_level)
     raise_open_file_limit()
-    engine_options = engine_options.under(options)
     as_text = options.log_format == "text"
+    plan = Plan(
+        model=name,
+        model_options=model_options,
+        engine_options=engine_options,
+        process_options=process_options,
+        progress=show_progress if as_text and os.isatty(2) else log_progress,
+        owns_process=True,
+    )
     try:
-        with (
-            suppress(KeyboardInterrupt),
-            listen(options) as listener,
-            reserve_grpc_port(listener, options) as grpc_port,
-        ):
-            tls_context(options)
-            options = dataclasses.replace(options, grpc_port=grpc_port)
-            shown: dict[str, object] = {"model": name}
-            for each in (options, process_options, model_options, engine_options, proxy_options):
-                shown |= each.public()
-            shown["port"] = listener.getsockname()[1]
-            plan = Plan(
-                model=name,
-                model_options=model_options,
-                engine_options=engine_options,
-                process_options=process_options,
-                progress=show_progress if as_text and os.isatty(2) else log_progress,
-                listener=listener,
-                frontend_settings={"server_options": dataclasses.asdict(options), "shown": shown},
-            )
-            host = listener.getsockname()[0]
-            with closing(Registration(proxy_options, options, engine_options.role, host)) as router:
-                _supervise(plan, url_of(listener, options), options, router.start)
+        with suppress(KeyboardInterrupt), open_ports(plan, options, proxy_options) as ports:
+            _supervise(ports)
     except SalternError as error:
         if as_text:
             logging.shutdown()  # the reason is the last line
@@ -90,9 +67,8 @@ def serve(
     return 0
 
 
-def _supervise(plan: Plan, url: str, options: ServerOptions, then: Callable[[], None]) -> None:
-    """`then` is called once it serves."""
-    supervisor = Supervisor(plan)
+def _supervise(ports: Ports) -> None:
+    supervisor, options = Supervisor(ports.plan), ports.options
     handled, signalled, timeout_s = list(_STOP_SIGNALS), False, options.shutdown_timeout
 
     def drain(number: int, frame: FrameType | None) -> None:
@@ -102,8 +78,8 @@ def _supervise(plan: Plan, url: str, options: ServerOptions, then: Callable[[], 
         signalled = True
 
     def ready() -> None:
-        _announce(supervisor.directory, url, options.grpc_port)
-        then()
+        _announce(supervisor.directory, ports.url, options.grpc_port)
+        ports.register()
 
     for number in _STOP_SIGNALS:
         signal.signal(number, drain)

@@ -12,6 +12,7 @@ from saltern.frontends import discovery
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.cache_control import CacheControl
 from saltern.frontends.kv_json import event_json
+from saltern.frontends.served import ServedModel
 from saltern.launch.library.blocking import run_blocking
 from saltern.launch.library.governor import ResourceGovernor
 from saltern.launch.library.life import Life
@@ -38,20 +39,17 @@ class Controls(Life):
 
     @property
     def resource_governor(self) -> ResourceGovernor:
-        self.served.info.require("generator", "transcriber")
-        return ResourceGovernor(self.served)
+        return ResourceGovernor(self._with_cache())
 
     def get_kv_cache_capacity(self) -> dict[str, int]:
         """The size of the cache in memory, under TensorRT-LLM's names."""
-        self.served.info.require("generator", "transcriber")
-        load = run_blocking(self.engine.load())
+        load = run_blocking(self._with_cache().engine.load())
         blocks, size = load.total_kv_blocks, load.kv_block_size
         return {"maxNumBlocks": blocks, "tokensPerBlock": size, "maxNumTokens": blocks * size}
 
     def get_kv_cache_load(self) -> dict[str, Any]:
         """The blocks that live requests hold, under TensorRT-LLM's names. It never waits."""
-        self.served.info.require("generator", "transcriber")
-        load = run_blocking(self.engine.load())
+        load = run_blocking(self._with_cache().engine.load())
         totals = {
             "timestampUnixNanos": time.time_ns(),
             "usedKvBlocks": load.used_kv_blocks,
@@ -62,11 +60,11 @@ class Controls(Life):
 
     def get_openengine_discovery(self) -> dict[str, Any]:
         """What gRPC's clients learn of an engine, as plain values under OpenEngine's names."""
-        self.served.info.require("generator", "transcriber")
+        served = self._with_cache()
         return {
-            "server": discovery.server_facts(self.served),
-            "model": discovery.model_facts(self.served, str(self.hf_model_dir)),
-            "kv_event_sources": discovery.event_sources(self.served.info),
+            "server": discovery.server_facts(served),
+            "model": discovery.model_facts(served, str(self.hf_model_dir)),
+            "kv_event_sources": discovery.event_sources(served.info),
         }
 
     def get_kv_cache_events(self, timeout: float | None = None) -> list[dict[str, Any]]:
@@ -78,3 +76,7 @@ class Controls(Life):
             raise InvalidRequest(f"timeout {error}", param="timeout") from None
         events = run_blocking(CacheControl(self.served).take_events(wait_s))
         return [msgspec.to_builtins(event_json(each, self.served.info)) for each in events]
+
+    def _with_cache(self) -> ServedModel:
+        self.served.info.require("generator", "transcriber")
+        return self.served

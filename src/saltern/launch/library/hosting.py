@@ -1,4 +1,4 @@
-"""The places where an `LLM`'s engine can be: this process, a worker of its own, or another's."""
+"""The places where an `LLM`'s engine can be: this process, a worker, a server, or another's."""
 
 import os
 import threading
@@ -8,11 +8,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from saltern import __version__
-from saltern.contracts.errors import EngineError, InvalidOption
-from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions, ServerOptions
+from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidOption
+from saltern.contracts.options import ProxyOptions, ServerOptions
 from saltern.engine.local import LocalEngine
 from saltern.formats.checkpoint import Checkpoint, open_checkpoint
 from saltern.frontends.served import ServedModel
@@ -20,9 +19,10 @@ from saltern.launch.assembly.preparing import prepare_model
 from saltern.launch.assembly.publishing import Publishing
 from saltern.launch.assembly.served_model import Attachment, serve_model
 from saltern.launch.assembly.wiring import load_engine
+from saltern.launch.listening.ports import Ports, open_ports
 from saltern.launch.processes.directory import Directory, Lease
 from saltern.launch.processes.supervisor import Plan, Supervisor
-from saltern.launch.progress import show_progress
+from saltern.launch.processes.tenants import publish_tenants
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,46 +32,7 @@ class Hosted:
     directory: Directory | None  # a worker's
     stop: Callable[[str], None]  # fails open and later requests with this reason, at once
     wait: Callable[[], None]  # until what `stop` began is done
-
-
-def host(model: str, worker: object, options: Mapping[str, Any]) -> Hosted:
-    _check_names(options)
-    plan = Plan(
-        model=model,
-        model_options=ModelOptions.pick(options),
-        engine_options=EngineOptions.pick(options),
-        process_options=ProcessOptions.pick(options),
-        progress=show_progress,
-    )
-    if _wants_worker(worker, plan.process_options.frontends):
-        return in_a_worker(plan)
-    return in_this_process(plan)
-
-
-def _check_names(options: Mapping[str, object]) -> None:
-    # Accepting a key that guards nothing would be worse than refusing it.
-    if network := [each.name for each in ServerOptions.describe() if each.name in options]:
-        raise InvalidOption(
-            f"LLM serves no HTTP, so {', '.join(network)} would do nothing. Use `saltern serve`, "
-            "or run saltern.frontends.http.create_app(ServerContext(model=llm.served, "
-            "api_key=..., admin_key=...)) in your own web server."
-        )
-    sets = (ProcessOptions, ModelOptions, EngineOptions)
-    known = [option.name for each in sets for option in each.describe()]
-    if unknown := sorted(options.keys() - known):
-        raise InvalidOption(
-            f"LLM has no option {', '.join(unknown)}. Its options are {', '.join(known)}."
-        )
-
-
-def _wants_worker(asked: object, frontends: int) -> bool:
-    if asked is None:
-        return frontends > 1
-    if not isinstance(asked, bool):
-        raise InvalidOption(f"engine_in_worker_process must be True or False, got {asked!r}")
-    if frontends > 1 and not asked:
-        raise InvalidOption(f"frontends={frontends} needs engine_in_worker_process=True.")
-    return asked
+    ports: Ports | None = None  # a server's
 
 
 def in_this_process(plan: Plan) -> Hosted:
@@ -110,7 +71,14 @@ def in_this_process(plan: Plan) -> Hosted:
 
     return Hosted(
         served=serve_model(
-            prepared.manifest, prepared.tokenizer, info, engine, engine, engine, engine
+            prepared.manifest,
+            prepared.tokenizer,
+            prepared.chat_template,
+            info,
+            engine,
+            engine,
+            engine,
+            engine,
         ),
         checkpoint=prepared.checkpoint,
         directory=None,
@@ -120,20 +88,41 @@ def in_this_process(plan: Plan) -> Hosted:
 
 
 def in_a_worker(plan: Plan) -> Hosted:
-    supervisor = Supervisor(plan)
+    return _supervised(Supervisor(plan), ExitStack())
+
+
+def in_a_server(plan: Plan, options: ServerOptions, proxy: ProxyOptions) -> Hosted:
+    """A worker with the frontends of `saltern serve`."""
+    with ExitStack() as held:
+        ports = held.enter_context(open_ports(plan, options, proxy))
+        supervisor = Supervisor(ports.plan)
+        if options.tenants is not None:
+            supervisor.call(lambda: publish_tenants(options, supervisor.directory))
+        hosted = _supervised(supervisor, held.pop_all(), options.shutdown_timeout)
+    ports.register()
+    return replace(hosted, ports=ports)
+
+
+def _supervised(supervisor: Supervisor, held: ExitStack, drain_s: float | None = None) -> Hosted:
+    """`held` is closed when the last process has gone."""
     started: Future[None] = Future()
     owner = os.getpid()
 
     def supervise() -> None:
         try:
-            supervisor.run(lambda: started.set_result(None))
+            with held:
+                supervisor.run(lambda: started.set_result(None))
         except Exception as error:
             if not started.done():  # a later error is on the board
                 started.set_exception(error)
 
     def stop(reason: str) -> None:
         attached.stop(reason)
-        if os.getpid() == owner:  # a forked copy must leave the worker alone
+        if os.getpid() != owner:  # a forked copy must leave the worker alone
+            return
+        if drain_s is not None and reason == SHUT_DOWN:
+            supervisor.drain(drain_s)
+        else:
             supervisor.stop(reason)
 
     thread = threading.Thread(target=supervise, name="saltern-supervisor", daemon=True)

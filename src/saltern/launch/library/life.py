@@ -10,30 +10,25 @@ from typing import Any, Self
 from saltern.contracts.client import EngineClient, Health
 from saltern.contracts.encoding import EncodeLimits
 from saltern.contracts.errors import SHUT_DOWN, EngineError, InvalidOption
-from saltern.contracts.options import (
-    DEFAULT_MODEL,
-)
 from saltern.frontends.served import ServedModel
 from saltern.launch.library.blocking import run_blocking
-from saltern.launch.library.hosting import (
-    attach_info,
-    host,
-    in_anothers_worker,
-)
+from saltern.launch.library.hosting import attach_info, in_anothers_worker
+from saltern.launch.library.keywords import host
+from saltern.launch.processes.tenants import publish_tenants
 
 
 class Life:
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str] | None = None,
         *,
         engine_in_worker_process: bool | None = None,
         attach_to: Mapping[str, str] | None = None,
         **options: Any,
     ) -> None:
         if attach_to is None:
-            self._hosted = host(os.fspath(model), engine_in_worker_process, options)
-        elif options or model != DEFAULT_MODEL or engine_in_worker_process is not None:
+            self._hosted = host(model, engine_in_worker_process, options)
+        elif options or model is not None or engine_in_worker_process is not None:
             raise InvalidOption("attach_to takes no model and no options: its engine has them.")
         else:
             self._hosted = in_anothers_worker(attach_to)
@@ -57,6 +52,15 @@ class Life:
     def served(self) -> ServedModel:
         """What a `ServerContext` takes, to serve this model over HTTP."""
         return self._hosted.served
+
+    @property
+    def url(self) -> str | None:
+        """Where it serves HTTP, if it was given a `port`."""
+        return None if self._hosted.ports is None else self._hosted.ports.url
+
+    @property
+    def grpc_port(self) -> int | None:
+        return None if self._hosted.ports is None else self._hosted.ports.options.grpc_port
 
     @property
     def hf_model_dir(self) -> Path:
@@ -116,6 +120,15 @@ class Life:
             raise InvalidOption("There is nothing to attach to: the engine has stopped.")
         return attach_info(self._hosted.directory)
 
+    def reload_tenants(self) -> None:
+        """What SIGHUP does to `saltern serve`. After an error, the old tenants stay in force."""
+        self._check_open()
+        ports, directory = self._hosted.ports, self._hosted.directory
+        if ports is None or directory is None or ports.options.tenants is None:
+            raise InvalidOption("There is no tenants file: start with LLM(port=..., tenants=...).")
+        with self._lock:
+            publish_tenants(ports.options, directory)
+
     def health(self) -> Health:
         """What /health answers. It never waits for the engine."""
         return run_blocking(self.served.health())
@@ -125,7 +138,10 @@ class Life:
         return run_blocking(self.served.health(generate=True))
 
     def shutdown(self) -> None:
-        """Stop the engine and free its memory. Open and later calls raise `EngineError`."""
+        """Stop the engine and free its memory. Open and later calls raise `EngineError`.
+
+        Requests that came over a port get `shutdown_timeout` to finish.
+        """
         with self._lock:
             error = self.fatal_error
             self._shutdown_started = True

@@ -35,7 +35,8 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM(Encoding, Controls):
     """Loads a hub id, a folder or a GGUF file, and runs it. Any thread may call it.
 
-    The keywords are the options of `saltern serve`, but for those that need a port.
+    The keywords are the options of `saltern serve`, `config` among them. It listens only
+    if it is given a `port`, and takes no option from a variable.
     `attach_to` shares another process's engine, given its `multi_frontend_attach_info()`.
     """
 

@@ -10,13 +10,12 @@ from typing import Any, Self
 import uvloop
 
 from saltern.contracts.client import EngineClient
-from saltern.contracts.errors import InvalidOption
 from saltern.contracts.operating.nodes import NodeStatus
 from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.launch.listening.network import listen, url_of
 from saltern.launch.listening.routed import RoutedServer
-
-_SETS = (RouteOptions, ServerOptions, ModelOptions)
+from saltern.launch.options.commands import COMMANDS
+from saltern.launch.options.settings import from_keywords
 
 
 class Router:
@@ -30,22 +29,18 @@ class Router:
         **options: Any,
     ) -> None:
         """It returns once each engine has been tried."""
-        known = {option.name for each in _SETS for option in each.describe()} - {"grpc_port"}
-        if unknown := sorted(options.keys() - known):
-            raise InvalidOption(f"{unknown[0]} is not an option of a router.")
-        options = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"engine": engine, "model": model, **options}.items()
-        }
-        self._options = ServerOptions.pick(options)
+        settings = from_keywords(
+            COMMANDS["route"], {"engine": engine or None, "model": model, **options}
+        )
+        self._options = settings.pick(ServerOptions)
         with ExitStack() as stack:
             self._listener = stack.enter_context(listen(self._options))
             self._address = url_of(self._listener, self._options)
             self._server = RoutedServer(
-                options["model"],
-                RouteOptions.pick(options),
+                settings.get("model"),
+                settings.pick(RouteOptions),
                 self._options,
-                ModelOptions.pick(options),
+                settings.pick(ModelOptions),
                 self._listener,
             )
             self._started = Future[None]()

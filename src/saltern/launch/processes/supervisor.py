@@ -34,6 +34,7 @@ class Plan:
     engine_options: EngineOptions
     process_options: ProcessOptions
     progress: Progress
+    owns_process: bool = False  # if not, the process may have children of its user's
     listener: socket.socket | None = None  # without one, no frontend is started
     frontend_settings: Mapping[str, object] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -117,7 +118,7 @@ class Supervisor:
         return self._stop_reason is not None
 
     def _look(self, elapsed_s: float, on_ready: Callable[[], None]) -> None:
-        if self._plan.listener is not None:  # else the process has children of its user's
+        if self._plan.owns_process:
             _reap_orphans(self._children())
         if not self.directory.socket.exists():  # no frontend could ever connect again
             raise SalternError(
