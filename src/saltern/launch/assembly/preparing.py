@@ -35,6 +35,7 @@ from saltern.models.registry import (
     transcribes,
 )
 from saltern.models.rope import MAX_POSITIONS
+from saltern.text.chat import ChatTemplate
 from saltern.text.chat_files import load_chat_template
 from saltern.text.tokenizer import Tokenizer
 from saltern.text.vision.registry import PROCESSORS, check_processor, load_processor
@@ -54,6 +55,7 @@ class Prepared:
     manifest: Manifest
     checkpoint: Checkpoint
     tokenizer: Tokenizer
+    chat_template: ChatTemplate | None = None
 
 
 def main(parent: Parent) -> int:
@@ -135,7 +137,9 @@ def prepare_text(
         video_frames=model_options.video_frames,
         allowed_media_domains=tuple(model_options.allowed_media_domains or ()),
     )
-    return Prepared(manifest=manifest, checkpoint=checkpoint, tokenizer=tokenizer)
+    return Prepared(
+        manifest=manifest, checkpoint=checkpoint, tokenizer=tokenizer, chat_template=chat_template
+    )
 
 
 def _processor(

@@ -28,20 +28,13 @@ from saltern.transport.resuming import ResumingEngine
 def serve_model(
     manifest: Manifest,
     tokenizer: Tokenizer,
+    template: ChatTemplate | None,
     info: EngineInfo,
     engine: EngineClient,
     control: EngineControl,
     monitor: EngineMonitor,
     encoder: EncoderClient | None,
 ) -> ServedModel:
-    template = None
-    if manifest.chat_template is not None:
-        template = ChatTemplate(
-            manifest.chat_template,
-            tokenizer,
-            tool_call_parser=manifest.tool_call_parser,
-            reasoning_parser=manifest.reasoning_parser,
-        )
     reader = MediaReader(allowed_domains=manifest.allowed_media_domains)
     speech = None
     if info.kind == "transcriber":
@@ -104,6 +97,7 @@ class Attachment:
         self._directory = directory
         self.manifest = read_facts(directory.manifest, Manifest)
         self._tokenizer = _load_quietly(self.manifest)
+        self._template = _compile_template(self.manifest, self._tokenizer)
         self.board = Board(directory.board)
         self.engine = ResumingEngine(directory.socket, self.board)
 
@@ -111,7 +105,20 @@ class Attachment:
         """Call this once the first engine has loaded."""
         info = read_facts(self._directory.engine_info, EngineInfo)
         engine = self.engine
-        return serve_model(self.manifest, self._tokenizer, info, engine, engine, self.board, engine)
+        return serve_model(
+            self.manifest, self._tokenizer, self._template, info, engine, engine, self.board, engine
+        )
+
+
+def _compile_template(manifest: Manifest, tokenizer: Tokenizer) -> ChatTemplate | None:
+    if manifest.chat_template is None:
+        return None
+    return ChatTemplate(
+        manifest.chat_template,
+        tokenizer,
+        tool_call_parser=manifest.tool_call_parser,
+        reasoning_parser=manifest.reasoning_parser,
+    )
 
 
 def _load_quietly(manifest: Manifest) -> Tokenizer:

@@ -169,7 +169,9 @@ class RoutedServer(HttpServer):
 
     def _open(self, prepared: Prepared, name: str, info: EngineInfo) -> None:
         manifest, engine = dataclasses.replace(prepared.manifest, name=name), self.engine
-        model = serve_model(manifest, prepared.tokenizer, info, engine, engine, engine, None)
+        model = serve_model(
+            manifest, prepared.tokenizer, prepared.chat_template, info, engine, engine, engine, None
+        )
         if model.vision is not None:
             vision = dataclasses.replace(model.vision, max_tile_bytes=MAX_ROUTED_TILE_BYTES)
             model = dataclasses.replace(model, vision=vision)
