@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from contextlib import aclosing, closing
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
-from saltern import LLM, InvalidRequest, Overloaded, Router, SamplingParams
+from saltern import LLM, InvalidOption, InvalidRequest, Overloaded, Router, SamplingParams
 from saltern.contracts.openengine import schema
 from saltern.formats.media.reader import MediaReader
 from saltern.frontends.grpc import GrpcServer
@@ -18,6 +19,7 @@ from saltern.frontends.http import ServerContext
 from saltern.frontends.speech.transcription import Transcription
 from saltern.text.speech.whisper import Opening
 from tests.grpc_api.client import Client, Code, refused
+from tests.launch.commands import saltern
 from tests.media import samples
 from tests.speech.recordings import TRANSCRIPTIONS, noise, silence, wav
 
@@ -128,6 +130,20 @@ def test_openengine_gives_what_python_gives(babbler):
             client.generate(media=[{"modality": schema.Modality.IMAGE, "raw_bytes": b"a"}])
 
     over_grpc(babbler, ask)
+
+
+def test_without_the_media_extra_only_llm_starts(babbler_folder, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['av'] = None")
+    ended = saltern(
+        "serve", babbler_folder, "--port", 0, env=os.environ | {"PYTHONPATH": str(tmp_path)}
+    )
+    assert ended.returncode and 'pip install ".[media]"' in ended.stderr
+
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InvalidOption, match=r"\[media\]"):
+        Router([], model=babbler_folder, port=0)
+    with LLM(babbler_folder, threads=1, kv_cache_size="32MiB") as llm:  # samples need no decoder
+        assert llm.transcribe(SHORT, fallback=False)[0].token_ids
 
 
 def test_a_router_serves_the_same_subtitles(babbler, babbler_folder):

@@ -16,6 +16,7 @@ from saltern.contracts.options import ModelOptions, RouteOptions, ServerOptions
 from saltern.formats.checkpoint import open_checkpoint
 from saltern.formats.gguf.files import has_gguf_name
 from saltern.formats.hub import find_model
+from saltern.formats.media.reader import require_extra
 from saltern.frontends.callers.tenants_file import TenantsFile
 from saltern.frontends.http import ServerContext
 from saltern.frontends.http.routes.nodes import nodes_router
@@ -163,6 +164,8 @@ class RoutedServer(HttpServer):
                 raise
             advice = "Give --model, with a hub id or a folder on this machine."
             raise ModelError(f"The engines' tokenizer cannot be loaded. {error} {advice}") from None
+        if prepared.manifest.transcriber:  # every recording comes as a file
+            require_extra()
         if not from_engine:
             self.engine.nodes.vocab_size = vocab_size
         return prepared

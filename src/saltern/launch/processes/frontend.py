@@ -16,6 +16,7 @@ import uvloop
 
 from saltern.contracts.errors import SHUT_DOWN, InvalidOption
 from saltern.contracts.options import ServerOptions
+from saltern.formats.media.reader import require_extra
 from saltern.frontends.http import ServerContext
 from saltern.frontends.served import ServedModel
 from saltern.launch.assembly.served_model import Attachment
@@ -91,6 +92,8 @@ class _Server(HttpServer):
                     self._attachment = Attachment(self._directory)
                     if self._grpc is not None and self._attachment.manifest.encoder:
                         raise InvalidOption("--grpc-port needs a model that generates text.")
+                    if self._attachment.manifest.transcriber:  # every recording comes as a file
+                        require_extra()
                 case "loaded":
                     self._open()
                 case "drain":
