@@ -72,6 +72,14 @@ class Architecture:
         return len(self.windows)
 
 
+def read_width(config: Config, hidden_key: str, heads_key: str) -> tuple[int, int]:
+    """The hidden size and the number of heads, for a family whose heads share it out evenly."""
+    hidden, heads = config.integer(hidden_key, most=MAX_WIDTH), config.integer(heads_key)
+    if hidden % heads:
+        raise config.refuse(heads_key, f"a divisor of {hidden_key} ({hidden})")
+    return hidden, heads
+
+
 def read_architecture(
     config: Config, *, gating_key: str = "hidden_act", partial_rope: bool = False
 ) -> Architecture:

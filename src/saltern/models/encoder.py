@@ -1,7 +1,7 @@
 """The post-norm encoder of the BERT families and its heads, written once against `Ops`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from saltern.backends.ops import (
     Activation,
@@ -17,6 +17,7 @@ from saltern.formats.checkpoint import Checkpoint
 from saltern.formats.tensor import Tensor
 from saltern.models.families.bert import EncoderArchitecture
 from saltern.models.sentence import Dense, Recipe, ScoreActivation
+from saltern.models.weights import all_fragile, last_is_fragile
 
 Head = tuple[tuple[Matrix, Activation], ...]
 
@@ -126,7 +127,7 @@ class _Weights:
         names = [f"{layer}.attention.self.{part}" for part in ("query", "key", "value")]
         qkv = self.matrix(names, hidden, hidden)
         return EncoderLayer(
-            qkv=replace(qkv, fragile=qkv.parts[-1:]),
+            qkv=last_is_fragile(qkv),
             attention=Attention(
                 heads=arch.heads, kv_heads=arch.heads, head_dim=hidden // arch.heads, causal=False
             ),
@@ -141,15 +142,15 @@ class _Weights:
     def classifier(self) -> Head:
         hidden, (first, second) = self.arch.hidden, self.arch.classifier
         return (
-            (_fragile(self.matrix([first], hidden, hidden)), "tanh"),
-            (_fragile(self.matrix([second], len(self.arch.labels), hidden)), "identity"),
+            (all_fragile(self.matrix([first], hidden, hidden)), "tanh"),
+            (all_fragile(self.matrix([second], len(self.arch.labels), hidden)), "identity"),
         )
 
     def dense(self, modules: Sequence[Dense], inputs: int) -> Head:
         head = []
         for each in modules:
             matrix = self.matrix([each.module.file("linear")], each.outputs, inputs, bias=each.bias)
-            head.append((_fragile(matrix), each.activation))
+            head.append((all_fragile(matrix), each.activation))
             inputs = each.outputs
         return tuple(head)
 
@@ -171,7 +172,3 @@ class _Weights:
         names = [prefix + name for name in spellings for prefix in ("", self.arch.prefix)]
         stored = (name for name in names if name in self.checkpoint.tensors)
         return self.checkpoint.tensor(next(stored, names[0]), *shape)
-
-
-def _fragile(matrix: Matrix) -> Matrix:
-    return replace(matrix, fragile=matrix.parts)

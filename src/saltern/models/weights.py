@@ -24,6 +24,10 @@ def last_is_fragile(matrix: Matrix) -> Matrix:
     return replace(matrix, fragile=matrix.parts[-1:])
 
 
+def all_fragile(matrix: Matrix) -> Matrix:
+    return replace(matrix, fragile=matrix.parts)
+
+
 def split(fused: Tensor, *sizes: int) -> tuple[Tensor, ...]:
     """View a tensor as runs of rows."""
     starts = [sum(sizes[:index]) for index in range(len(sizes))]
@@ -183,6 +187,10 @@ class Weights:
 
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.tensor(f"{name}.weight", size), self.arch.epsilon, self.arch.norm_offset)
+
+    def layer_norm(self, name: str, size: int, epsilon: float) -> LayerNorm:
+        weight, bias = (self.tensor(f"{name}.{end}", size) for end in ("weight", "bias"))
+        return LayerNorm(weight, bias, epsilon)
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors

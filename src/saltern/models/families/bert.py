@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from saltern.backends.ops import Activation
-from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH
+from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, read_width
 from saltern.models.config import Config
 
 _DEFAULTS = {
@@ -46,13 +46,9 @@ def read_bert(config: Config) -> EncoderArchitecture:
         _DEFAULTS | {"vocab_size": 50265 if family == "roberta" else 30522}
     )
     config.choice("position_embedding_type", ("absolute",))
-    for key in ("is_decoder", "add_cross_attention"):
-        if config.flag(key):
-            raise config.refuse(key, "false")
-    hidden = config.integer("hidden_size", most=MAX_WIDTH)
-    heads = config.integer("num_attention_heads")
-    if hidden % heads:
-        raise config.refuse("num_attention_heads", f"a divisor of hidden_size ({hidden})")
+    config.forbid("is_decoder")
+    config.forbid("add_cross_attention")
+    hidden, heads = read_width(config, "hidden_size", "num_attention_heads")
     positions, roberta = config.integer("max_position_embeddings"), family != "bert"
     padding = config.integer("pad_token_id", least=0, most=positions - 2) if roberta else None
     return EncoderArchitecture(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from saltern.backends.ops import LayerNorm, Matrix, Positions
-from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Architecture
+from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, Architecture, read_width
 from saltern.models.config import Config
 from saltern.models.decoder import Decoder, PlainFeedForward, SelfAttention
 from saltern.models.weights import Weights, last_is_fragile, split
@@ -28,11 +28,10 @@ def read_gpt2(config: Config) -> Architecture:
     def key(usual: str, own: str) -> str:
         return usual if config.has(usual) else own  # transformers takes either
 
-    hidden = config.integer(key("hidden_size", "n_embd"), most=MAX_WIDTH)
+    hidden, heads = read_width(
+        config, key("hidden_size", "n_embd"), key("num_attention_heads", "n_head")
+    )
     layers = config.integer(key("num_hidden_layers", "n_layer"), most=MAX_LAYERS)
-    heads = config.integer(key("num_attention_heads", "n_head"))
-    if hidden % heads:
-        raise config.refuse(key("num_attention_heads", "n_head"), f"a divisor of {hidden}")
     scale = (hidden // heads) ** -0.5 if config.flag("scale_attn_weights") else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx")
     return Architecture(
@@ -79,10 +78,7 @@ class Gpt2Weights(Weights):
         )
 
     def block_norm(self, name: str) -> LayerNorm:
-        weight, bias = (
-            self.tensor(f"{name}.{end}", self.arch.hidden) for end in ("weight", "bias")
-        )
-        return LayerNorm(weight, bias, self.arch.epsilon)
+        return self.layer_norm(name, self.arch.hidden, self.arch.epsilon)
 
     def _dense(self, name: str, inputs: int, *outputs: int) -> Matrix:
         weight = self.tensor(f"{name}.weight", inputs, sum(outputs)).transposed()

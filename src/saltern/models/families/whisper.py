@@ -23,7 +23,7 @@ from saltern.backends.ops import (
 )
 from saltern.contracts.media import MediaShape
 from saltern.formats.checkpoint import Checkpoint
-from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Architecture
+from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH, Architecture, read_width
 from saltern.models.config import Config
 from saltern.models.decoder import Decoder, PlainFeedForward, SelfAttention
 from saltern.models.weights import Weights, last_is_fragile
@@ -56,10 +56,7 @@ def read_whisper(config: Config) -> Architecture:
 
 
 def _read_half(config: Config, half: str, positions_key: str) -> Architecture:
-    hidden = config.integer("d_model", most=MAX_WIDTH)
-    heads = config.integer(f"{half}_attention_heads")
-    if hidden % heads:
-        raise config.refuse(f"{half}_attention_heads", f"a divisor of d_model ({hidden})")
+    hidden, heads = read_width(config, "d_model", f"{half}_attention_heads")
     unused = (None,) * config.integer(f"{half}_layers", most=MAX_LAYERS)
     # transformers does not apply scale_embedding, so it means nothing.
     return Architecture(
@@ -168,10 +165,7 @@ class _Half(Weights):
         )
 
     def block_norm(self, name: str) -> LayerNorm:
-        weight, bias = (
-            self.tensor(f"{name}.{end}", self.arch.hidden) for end in ("weight", "bias")
-        )
-        return LayerNorm(weight, bias, self.arch.epsilon)
+        return self.layer_norm(name, self.arch.hidden, self.arch.epsilon)
 
     def positions(self, count: int) -> Positions:
         name = f"{self.prefix}embed_positions.weight"

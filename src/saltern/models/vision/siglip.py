@@ -1,16 +1,16 @@
 """SigLIP's vision transformer, on one square tile of uint8 RGB, [height, width, 3]."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
 from saltern.backends.ops import Activation, Attention, LayerNorm, Matrix, Positions, Rows, TowerOps
-from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, MAX_WIDTH
+from saltern.models.architecture import ACTIVATIONS, MAX_LAYERS, read_width
 from saltern.models.config import Config
 from saltern.models.decoder import PlainFeedForward, SelfAttention
 from saltern.models.vision.pixels import Normalization, read_normalization
-from saltern.models.weights import Weights, last_is_fragile
+from saltern.models.weights import Weights, all_fragile, last_is_fragile
 
 _DEFAULTS = {
     "hidden_size": 1152,
@@ -48,10 +48,7 @@ def read_vision(config: Config) -> VisionArchitecture:
     if config.integer("num_channels") != 3:
         raise config.refuse("num_channels", "3, for RGB")
     edge = config.integer("image_size", most=_MAX_EDGE)
-    hidden = config.integer("hidden_size", most=MAX_WIDTH)
-    heads = config.integer("num_attention_heads")
-    if hidden % heads:
-        raise config.refuse("num_attention_heads", f"a divisor of hidden_size ({hidden})")
+    hidden, heads = read_width(config, "hidden_size", "num_attention_heads")
     return VisionArchitecture(
         edge=edge,
         patch=config.integer("patch_size", most=edge),
@@ -96,13 +93,11 @@ def assemble_siglip(arch: VisionArchitecture, weights: Weights, prefix: str) -> 
     )
 
     def norm(name: str) -> LayerNorm:
-        weight, bias = (tensor(f"{name}.{part}", hidden) for part in ("weight", "bias"))
-        return LayerNorm(weight, bias, arch.epsilon)
+        return weights.layer_norm(name, hidden, arch.epsilon)
 
     def matrix(outputs: dict[str, int], inputs: int) -> Matrix:
         """A tower waits for arithmetic, not for memory, so its fewest bits would buy no speed."""
-        whole = weights.matrix(outputs, inputs, bias=True)
-        return replace(whole, fragile=whole.parts)
+        return all_fragile(weights.matrix(outputs, inputs, bias=True))
 
     def layer(name: str) -> tuple[SelfAttention, PlainFeedForward]:
         qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
