@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 MAX_RANK = 512
+RANK_UNIT = 16  # the native backend pads a product's `down` to a multiple of this
 
 
 class Target(NamedTuple):
@@ -36,6 +37,7 @@ class Lora:
 
     @property
     def size_bytes(self) -> int:
-        """A runner that loads it takes about as much again."""
+        """What a runner takes to hold it, counting each module's `down` in whole units of rank."""
         updates = filter(None, (*self.updates, self.embedding))
-        return sum(update.down.nbytes + update.up.nbytes for update in updates)
+        spare = (-len(each.down) % RANK_UNIT * each.down[0].nbytes for each in self.updates)
+        return sum(update.down.nbytes + update.up.nbytes for update in updates) + sum(spare)

@@ -144,38 +144,11 @@ class Recorder:
         self.layers.append(attention)
         assert _heads(attention) == _heads(self.layers[0])
         assert attention.causal == self.layers[0].causal
-        if not attention.causal:
-            assert attention == Attention(
-                heads=heads, kv_heads=heads, head_dim=head_dim, causal=False
-            )
-            return self._add(
-                RecordedCall(op=Op.FULL_ATTENTION, out=Buffer(heads * head_dim), source=qkv)
-            )
-        rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
-        scale, cap, sinks = attention.scale, attention.soft_cap, attention.sinks
-        assert heads % kv_heads == 0 and (not rope or 0 < 2 * len(rope.frequencies) <= head_dim)
-        assert sinks is None or sinks.shape == (heads,)
-        assert not self.positions or self.positions.padding_token is None  # chunks would matter
-        sliding = [bool(layer.window) for layer in self.layers]
-        (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
-        return self._add(
-            RecordedCall(
-                op=Op.ATTENTION,
-                out=Buffer(heads * head_dim),
-                source=qkv,
-                add=self._angles_of(rope) if rope else None,
-                vector=None if sinks is None else PackedVector(Stack(((sinks,),))),
-                query_norm=_weight(attention.query_norm),
-                key_norm=_weight(attention.key_norm),
-                layer=sliding.count(sliding[-1]) - 1,
-                window=min(attention.window or 0, 2**30),
-                epsilon=epsilon,
-                scale=1.0
-                if scale is None
-                else _positive(scale, "Attention's scale") * head_dim**0.5,
-                limit=0.0 if cap is None else _positive(cap, "A soft cap"),
-            )
-        )
+        if attention.causal:
+            return self._causal_attention(qkv, attention)
+        assert attention == Attention(heads=heads, kv_heads=heads, head_dim=head_dim, causal=False)
+        out = Buffer(heads * head_dim)
+        return self._add(RecordedCall(op=Op.FULL_ATTENTION, out=out, source=qkv))
 
     def wanted(self, x: Buffer) -> Buffer:
         assert not x.wanted_only
@@ -190,6 +163,33 @@ class Recorder:
         out = Buffer(x.width * len(modes), True)
         return self._add(
             RecordedCall(op=Op.JOIN, out=out, source=self.pool(x, modes[:-1]), add=last)
+        )
+
+    def _causal_attention(self, qkv: Buffer, attention: Attention) -> Buffer:
+        heads, kv_heads, head_dim = _heads(attention)
+        rope, norms = attention.rope, (attention.query_norm, attention.key_norm)
+        scale, cap, sinks = attention.scale, attention.soft_cap, attention.sinks
+        assert heads % kv_heads == 0 and (not rope or 0 < 2 * len(rope.frequencies) <= head_dim)
+        assert sinks is None or sinks.shape == (heads,)
+        assert not self.positions or self.positions.padding_token is None  # chunks would matter
+        sliding = [bool(layer.window) for layer in self.layers]
+        (epsilon,) = {norm.epsilon for norm in norms if norm} or {0.0}
+        relative = 1.0 if scale is None else _positive(scale, "Attention's scale") * head_dim**0.5
+        return self._add(
+            RecordedCall(
+                op=Op.ATTENTION,
+                out=Buffer(heads * head_dim),
+                source=qkv,
+                add=self._angles_of(rope) if rope else None,
+                vector=None if sinks is None else _vector(sinks),
+                query_norm=_weight(attention.query_norm),
+                key_norm=_weight(attention.key_norm),
+                layer=sliding.count(sliding[-1]) - 1,
+                window=min(attention.window or 0, 2**30),
+                epsilon=epsilon,
+                scale=relative,
+                limit=0.0 if cap is None else _positive(cap, "A soft cap"),
+            )
         )
 
     def _cross_attention(self, queries: Buffer, attention: Attention, memory: Memory) -> Buffer:
@@ -210,8 +210,7 @@ class Recorder:
 
     def _add_entries(self, op: Op, x: Buffer, table: Tensor) -> Buffer:
         assert table.shape[1:] == (x.width,) and not x.wanted_only
-        vector = PackedVector(Stack(((table,),)))
-        return self._add(RecordedCall(op=op, out=Buffer(x.width), source=x, vector=vector))
+        return self._add(RecordedCall(op=op, out=Buffer(x.width), source=x, vector=_vector(table)))
 
     def _product(
         self,
@@ -268,5 +267,9 @@ def _heads(attention: Attention) -> tuple[int, int, int]:
     return attention.heads, attention.kv_heads, attention.head_dim
 
 
+def _vector(tensor: Tensor, offset: float = 0.0) -> PackedVector:
+    return PackedVector(Stack(((tensor,),)), offset)
+
+
 def _weight(norm: Norm | None) -> PackedVector | None:
-    return None if norm is None else PackedVector(Stack(((norm.weight,),)), norm.offset)
+    return None if norm is None else _vector(norm.weight, norm.offset)
