@@ -201,6 +201,14 @@ def test_their_number_is_limited(llm, http, tiny_model, tmp_path):
     llm.load_adapter("0", folder, inplace=True)
 
 
+@pytest.mark.parametrize(("rank", "held_rank"), [(1, 16), (16, 16), (17, 32)])
+def test_memory_is_counted_with_the_padding_of_ranks(tiny_model, tmp_path, llm, rank, held_rank):
+    llm.load_adapter("x", make_adapter(tmp_path, tiny_model, rank=rank, targets=("o_proj",)))
+    size_bytes = llm.served.monitor.standing.adapters[-1].size_bytes
+    llm.unload_adapter("x")
+    assert size_bytes == 2 * 64 * (held_rank + rank) * 2  # layers, width, down and up, float16
+
+
 def test_memory_is_limited_and_an_open_call_keeps_its_adapter(tiny_model, folders, llm):
     size_bytes = llm.served.monitor.standing.adapters[0].size_bytes
     long = SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
