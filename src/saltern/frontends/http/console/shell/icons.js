@@ -1,11 +1,11 @@
 import { h, svg } from "./dom.js";
 
 const PATHS = {
+  bars: "M5 6h14M5 12h9M5 18h4",
   check: "M5 12.5l4.5 4.5L19 7.5",
   close: "M6 6l12 12M18 6L6 18",
   code: "M8.5 7l-5 5 5 5M15.5 7l5 5-5 5",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
-  down: "M12 5v14M6 13l6 6 6-6",
   edit: "M4 20l1-4.5L16.5 4 20 7.5 8.5 19zM14 6.5l3.5 3.5",
   image: "M4 5h16v14H4zM4 16l5-5 5 5 2-2 4 4M15.5 9h.01",
   key: "M4 16a4 4 0 1 0 8 0 4 4 0 0 0-8 0M11 13l9-9M16.5 7.5l3 3",
