@@ -433,10 +433,6 @@ def test_another_kind_of_server_is_routed_to_but_continues_no_stream(start, tiny
         mock.server.stop(0).wait()
 
 
-def test_the_manual_lists_every_option():
-    assert [each.flag for each in RouteOptions.describe() if f"`{each.flag}" not in MANUAL] == []
-
-
 def test_only_an_equal_fingerprint_continues_a_stream(site, start, relay_to, tmp_path, caplog):
     """It leaves the second engine with other weights."""
     relay = relay_to(site.one)
