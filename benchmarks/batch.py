@@ -24,7 +24,7 @@ from benchmarks.shared.tables import print_header, print_row
 from saltern.contracts.options import EngineOptions
 from saltern.launch.commands.bench.timing import BenchError
 
-_CHAT = "/v1/chat/completions"
+_ROUTE = "/v1/completions"
 _NEW_TOKENS = 4
 _CLIENTS = 2 * EngineOptions().max_num_seqs
 
@@ -40,11 +40,11 @@ class Run:
 
 
 def _questions(lines: int) -> list[Body]:
-    """They share the template's opening alone, so their order gains the batch nothing."""
+    """They are shorter than a KV block, so their order gains the batch nothing."""
     source = random.Random(0)
-    asked = (f"{source.randrange(1000)} + {source.randrange(1000)}?" for _ in range(lines))
+    asked = (f"{source.randrange(100)}+{source.randrange(100)}=" for _ in range(lines))
     settings = {"max_tokens": _NEW_TOKENS, "ignore_eos": True, "temperature": 0}
-    return [{"messages": [{"role": "user", "content": text}], **settings} for text in asked]
+    return [{"prompt": text, **settings} for text in asked]
 
 
 def _trifles(lines: int) -> Iterator[Body]:
@@ -53,10 +53,10 @@ def _trifles(lines: int) -> Iterator[Body]:
         yield {"prompt": [1000 + number % 1000], "max_tokens": 1, "user": f"{number:01000}"}
 
 
-def _write(path: Path, url: str, bodies: Iterable[Body]) -> Path:
+def _write(path: Path, bodies: Iterable[Body]) -> Path:
     with path.open("w") as file:
         for number, body in enumerate(bodies):
-            line = {"custom_id": str(number), "method": "POST", "url": url, "body": body}
+            line = {"custom_id": str(number), "method": "POST", "url": _ROUTE, "body": body}
             print(json.dumps(line), file=file)
     return path
 
@@ -89,7 +89,7 @@ async def _keep_full(url: str, bodies: list[Body]) -> list[bytes]:
         with closing(writer):
             for body in left:
                 data = json.dumps(body)
-                head = f"POST {_CHAT} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: "
+                head = f"POST {_ROUTE} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: "
                 writer.write(f"{head}{len(data)}\r\n\r\n{data}".encode())
                 reply_head = await reader.readuntil(b"\r\n\r\n")
                 (length,) = re.findall(rb"(?i)content-length: (\d+)", reply_head)
@@ -114,8 +114,8 @@ def _answers(replies: Iterable[Body]) -> list[str]:
 
 def measure_speed(model: str, lines: int, rounds: int, folder: Path) -> None:
     bodies, target = _questions(lines), folder / "answers.jsonl"
-    source = _write(folder / "questions.jsonl", _CHAT, bodies)
-    _batch(model, _write(folder / "warm.jsonl", _CHAT, bodies[:4]), target)  # packs the weights
+    source = _write(folder / "questions.jsonl", bodies)
+    _batch(model, _write(folder / "warm.jsonl", bodies[:4]), target)  # packs the weights
     print_header("Round", "Serve", "Batch", "Share", "Start and stop, serve", "The same, batch")
     shares = []
     for number in range(1, rounds + 1):
@@ -140,7 +140,7 @@ def measure_memory(model: str, lengths: Iterable[int], folder: Path) -> None:
     print_header("Lines", "Input", "Peak", "Peak on a rerun", "Engine's peak", "Rerun's start")
     for lines in lengths:
         target = folder / f"{lines}.jsonl"
-        source = _write(folder / "trifles.jsonl", "/v1/completions", _trifles(lines))
+        source = _write(folder / "trifles.jsonl", _trifles(lines))
         whole = _batch(model, source, target, watched=True)
         with target.open("r+b") as file:  # as if it had been killed near its end
             file.truncate(target.stat().st_size * 99 // 100)
