@@ -1,6 +1,6 @@
 // Where each block of one level lies: a cell each, in rows, by tenant and then by salt.
 
-const FEWEST_CELLS = 512;
+const FEWEST_CELLS = 256;
 const LARGEST_PITCH = 24;
 
 export class Layout {

@@ -5,7 +5,7 @@ import { Layout } from "./layout.js";
 import { paint } from "./paint.js";
 import { LEVELS, blocksText, count, namespaceText } from "./words.js";
 
-const HEIGHT = 340;
+const HEIGHT = 340; // of all levels together, so that the legend stays in sight
 
 export class BlockMap {
   #level;
@@ -45,7 +45,8 @@ export class BlockMap {
     const width = Math.floor(this.#canvas.clientWidth * devicePixelRatio);
     if (width === 0) return;
     [this.#mirror, this.#chosen] = [mirror, focus.block];
-    this.#layout = new Layout(mirror, this.#level).fit(width, HEIGHT * devicePixelRatio, devicePixelRatio);
+    const height = (HEIGHT * devicePixelRatio) / mirror.capacities.length;
+    this.#layout = new Layout(mirror, this.#level).fit(width, height, devicePixelRatio);
     const { used, capacity } = this.#layout;
     this.#canvas.width = width;
     paint(this.#canvas, this.#layout, palette, focus);

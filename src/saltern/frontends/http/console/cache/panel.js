@@ -91,7 +91,7 @@ class Cache {
     );
     root.append(this.#page, this.#refusal);
     document.addEventListener("visibilitychange", () => this.#connect());
-    window.addEventListener("resize", () => this.#redraw());
+    new ResizeObserver(() => this.#redraw()).observe(root);
     window.addEventListener("themechange", () => {
       this.#palette = null;
       this.#redraw();
@@ -149,7 +149,7 @@ class Cache {
 
   #drawDetails() {
     const { blocks } = this.#feed.mirror;
-    this.#details.draw(blocks.get(this.#chosen) ?? blocks.get(this.#previewed));
+    this.#details.draw(blocks.get(this.#previewed) ?? blocks.get(this.#chosen));
   }
 
   #explain({ status, message }) {

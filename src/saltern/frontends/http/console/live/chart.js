@@ -59,7 +59,7 @@ export class Chart {
     const { unit, series, note } = this.#figure;
     const point = pointed ?? this.#plot.view.points.at(-1);
     this.#pointed = pointed;
-    this.#note.textContent = pointed ? moment(pointed) : note;
+    this.#note.textContent = pointed ? moment(pointed) + (unit.bare ? ` · ${note}` : "") : note;
     series.forEach(({ key }, index) => (this.#values[index].textContent = written(unit, point?.[key])));
     this.#cursor.replaceChildren(...(pointed ? this.#plot.cursor(pointed) : []));
   }

@@ -19,7 +19,7 @@ const GENERATED = chart("Generation", "tokens/s", RATE, { generated: "Generated"
 const PROMPTS = chart("Prompts", "tokens/s", RATE, { prompt: "All", hits: "From the cache" });
 const INPUTS = chart("Inputs", "tokens/s", RATE, { prompt: "Encoded" });
 const QUEUE = chart("Queue", "requests", COUNT, { running: "Running", waiting: "Waiting" });
-const CACHE = chart("KV cache", "share of blocks, and of prompt tokens", SHARE, {
+const CACHE = chart("KV cache", "share of blocks, or of tokens", SHARE, {
   usedShare: "In use",
   cachedShare: "Cached",
   hitRate: "Hit rate",
@@ -43,7 +43,7 @@ const HITS = tile(
   "Cache hits",
   SHARE,
   (_, { counters }) => (counters.prompt ? counters.hits / counters.prompt : null),
-  total("prompt", "prompt tokens in all"),
+  () => "of all prompt tokens",
 );
 const RESTARTS = tile("Restarts", COUNT, (_, { counters }) => counters.restarts, () => "of the engine");
 

@@ -28,6 +28,7 @@ class Live {
   #scope = h("p", { class: "notice small", hidden: true });
   #tiles = h("dl", { class: "live-tiles" });
   #grid = h("div", { class: "live-charts" });
+  #restartMark = h("li", { class: "restart" }, "Engine restart");
   #figures = null;
   #charts = [];
   #viewer = null; // what the figures were chosen for
@@ -43,7 +44,7 @@ class Live {
     const marks = h(
       "ul",
       { class: "live-marks muted small" },
-      h("li", { class: "restart" }, "Engine restart"),
+      this.#restartMark,
       h("li", { class: "outage" }, "Not serving"),
     );
     const top = h("header", { class: "live-top" }, this.#state, this.#message, spans);
@@ -106,6 +107,7 @@ class Live {
     const whose = tenant === null ? "your tenant" : ["tenant ", literal(tenant, 48)];
     const unlock = h("button", { class: "button", onclick: askAdminKey }, "See the whole server");
     const text = h("span", null, "Your key shows only the requests of ", whose, ".");
+    this.#restartMark.hidden = !whole || server.router;
     this.#scope.hidden = whole;
     this.#scope.replaceChildren(text, server.has_admin_key ? unlock : "");
   }

@@ -7,7 +7,7 @@ import { readFailure, readHealth, readMetrics } from "./reading.js";
 const PERIOD_MS = 1000;
 const PATIENCE_MS = 5000;
 // Thousands of tenants make /metrics long and costly, so a long one is asked for less often.
-const CHARACTERS_PER_MS = 100;
+const CHARACTERS_PER_MS = 400;
 
 export class Sampler {
   history = new History();
