@@ -248,7 +248,12 @@ def test_a_program_that_never_shuts_down_still_exits_and_stays_light(tiny_model)
 
 @pytest.mark.parametrize(
     ("keyword", "advice"),
-    [("dtype", "--quantization"), ("api_key", "without a port"), ("thread", "mean threads")],
+    [
+        ("dtype", "--quantization"),
+        ("api_key", "without a port"),
+        ("thread", "mean threads"),
+        ("attach", "mean attach_to"),
+    ],
 )
 def test_a_keyword_that_would_do_nothing_is_refused(tiny_model, keyword, advice):
     with pytest.raises(InvalidOption, match=f"{keyword}.*{advice}"):

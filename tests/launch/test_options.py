@@ -6,6 +6,7 @@ import pytest
 
 from saltern import InvalidOption
 from saltern.contracts.options import EngineOptions, ModelOptions, ProcessOptions, ServerOptions
+from saltern.launch.options.commands import COMMANDS
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,8 @@ def test_keys_are_never_shown():
 
 def test_the_manual_lists_every_option():
     manual = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
-    sets = (ServerOptions, ProcessOptions, ModelOptions, EngineOptions)
-    options = [option for each in sets for option in each.describe()]
+    variables = {
+        each.variable for command in COMMANDS.values() for each in command.options.values()
+    }
 
-    assert [option.flag for option in options if f"`{option.flag}" not in manual] == []
+    assert [variable for variable in variables if f"`{variable}`" not in manual] == []

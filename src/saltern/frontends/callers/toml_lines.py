@@ -42,10 +42,13 @@ def parse(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         found = _POSITION.fullmatch(str(error))
     line = int(found[2]) if found and found[2] else _first_unreadable(text)
-    reason = _reason(found[1] if found else "")
+    raise syntax_fault("TOML", text, line, _reason(found[1] if found else ""))
+
+
+def syntax_fault(language: str, text: str, line: int, reason: str) -> BadLine:
     if odd := _INVISIBLE.search(text.split("\n")[line - 1]):
         reason += f"; the line holds the invisible character U+{ord(odd[0]):04X}"
-    raise BadLine(line, f"this is not valid TOML: {reason}")
+    return BadLine(line, f"this is not valid {language}: {reason}")
 
 
 def line_of(text: str, place: Place) -> int:

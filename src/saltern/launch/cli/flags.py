@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from saltern.contracts.option_kinds import Several, Switch
+from saltern.contracts.option_kinds import Several
 from saltern.contracts.option_sets import Option
 from saltern.launch.options.commands import Command
 from saltern.launch.options.given import Given, name_of
-from saltern.launch.options.names import look_up
-from saltern.launch.options.peers import Other
+from saltern.launch.options.names import is_switch, look_up, negates
 
 _FLAG = re.compile(r"(--?[^\s=\d.][^\s=]*)(?:=(.*))?", re.DOTALL)
 
@@ -45,11 +44,9 @@ def split(command: Command, words: Sequence[str]) -> Line:
 def _take(command: Command, flag: str, attached: str | None, rest: deque[str], line: Line) -> None:
     name = name_of(flag)
     meaning = look_up(command, name)
-    value: object = attached
-    if attached is None and name.startswith("no_") and _is_switch(look_up(command, name[3:])):
-        line.flags[name[3:]] = Given(flag, False, "flag", negated=True)
-        return
-    if _is_switch(meaning):
+    value: object
+    if negates(command, name) or is_switch(meaning):
+        name = name.removeprefix("no_")
         value = True if attached is None else attached
     else:
         gathers = isinstance(meaning, Option) and isinstance(meaning.kind, Several)
@@ -73,9 +70,3 @@ def _take(command: Command, flag: str, attached: str | None, rest: deque[str], l
 
 def _is_flag(word: str) -> bool:
     return word == "--" or bool(_FLAG.fullmatch(word))
-
-
-def _is_switch(meaning: Option | Other | None) -> bool:
-    if isinstance(meaning, Option):
-        return isinstance(meaning.kind, Switch)
-    return meaning is not None and meaning.switch

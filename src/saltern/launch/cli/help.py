@@ -111,7 +111,7 @@ def grouped(options: Iterable[Option]) -> dict[str, list[Option]]:
 def syntax(option: Option) -> str:
     match option.kind:
         case Switch():
-            return _flag(option)
+            return f"{option.flag}, {_flag(option)}" if option.default else option.flag
         case Text(label):
             return f"{option.flag} {label}"
         case OneOf(values):
@@ -141,8 +141,6 @@ def _flag(option: Option) -> str:
 
 
 def _row(option: Option) -> tuple[str, str]:
-    if option.default is True:
-        return f"{option.flag}, {_flag(option)}", _told(option)
     return syntax(option), _told(option)
 
 

@@ -57,9 +57,7 @@ def read_command(words: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
         settings = gathering.finish()
     except InvalidOption as error:
         raise (error if understood else UsageError(str(error))) from None
-    if command.name == "chat" and settings.get("url") is not None:
-        settings = _as_client(settings)
-    return settings, warnings
+    return _for_chat(settings) if command.name == "chat" else settings, warnings
 
 
 def _place(arguments: list[str], gathering: Gathering) -> None:
@@ -81,10 +79,13 @@ def _place(arguments: list[str], gathering: Gathering) -> None:
         )
 
 
-def _as_client(settings: Settings) -> Settings:
+def _for_chat(settings: Settings) -> Settings:
     """With a URL there is no model here, so what was set for a local one does not apply."""
-    local = names_in(ModelOptions, EngineOptions)
-    given = settings.given
+    local, given = names_in(ModelOptions, EngineOptions), settings.given
+    if "url" not in given:
+        if "api_key" in given and given["api_key"].origin == "flag":
+            raise UsageError(f"{given['api_key'].written} would do nothing without --url.")
+        return settings
     flags = [
         each.written for name, each in given.items() if name in local and each.origin == "flag"
     ]

@@ -12,27 +12,27 @@ from saltern.launch.options.commands import COMMANDS
 from saltern.launch.options.given import Given
 
 MAX_FILE_BYTES = 256 * 1024
-MAX_KEYS = 200
+MAX_KEYS = 100
 
 _NAME = re.compile(r"[a-zA-Z][\w.-]{0,47}", re.ASCII)
 
 
-def read_config(path: Path, command: str) -> tuple[list[Given], list[Given]]:
-    """The keys of this command's table, and those at the top. An error names file and line."""
+def read_config(path: Path) -> tuple[list[Given], dict[str, list[Given]]]:
+    """The keys at the top, and those of each command's table. An error names file and line."""
+
+    def keys(table: dict[str, object], *place: str) -> list[Given]:
+        return [
+            Given(key, value, "file", path, line_of((*place, key)), shared=not place)
+            for key, value in table.items()
+        ]
+
     try:
         content, line_of = _parse(path, toml_lines.decode(_read(path)))
         top = _table(content, (), line_of)
-        own = _table(top.get(command), (command,), line_of)
+        tables = {name: _table(top.pop(name, None), (name,), line_of) for name in COMMANDS}
     except BadLine as fault:
         raise InvalidOption(f"{path}, line {fault.line}: {fault}") from None
-    return (
-        [Given(key, value, "file", path, line_of((command, key))) for key, value in own.items()],
-        [
-            Given(key, value, "file", path, line_of((key,)), shared=True)
-            for key, value in top.items()
-            if key not in COMMANDS
-        ],
-    )
+    return keys(top), {name: keys(table, name) for name, table in tables.items()}
 
 
 def _read(path: Path) -> bytes:

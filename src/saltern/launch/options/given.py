@@ -17,13 +17,13 @@ class Given:
     file: Path | None = None
     line: int = 0
     shared: bool = False  # it stands at the top of a file, so it may be meant for another command
-    negated: bool = False  # it is written with --no- before its name
+    negated: bool = False  # it is written with no- before its name, and `value` allows for that
 
     @property
     def name(self) -> str:
-        if self.origin == "variable":
-            return self.written.removeprefix("SALTERN_").lower()
-        return name_of(self.written).removeprefix("no_" if self.negated else "")
+        variable = self.written.removeprefix("SALTERN_").lower()
+        name = variable if self.origin == "variable" else name_of(self.written)
+        return name.removeprefix("no_") if self.negated else name
 
     @property
     def label(self) -> str:

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.option_sets import Option, Options
-from saltern.launch.options.commands import CONFIG, Command
+from saltern.launch.options.commands import COMMANDS, CONFIG, Command
 from saltern.launch.options.config_file import read_config
 from saltern.launch.options.given import Given
-from saltern.launch.options.names import commands_with, look_up, why_unknown
+from saltern.launch.options.names import commands_with, look_up, negates, why_unknown
 from saltern.launch.options.peers import Other
-from saltern.launch.options.values import is_accepted, is_unset, value_of
+from saltern.launch.options.values import is_accepted, is_unset, turned_round, value_of
 
 _Set = TypeVar("_Set", bound=Options)
 
@@ -66,7 +66,8 @@ class Gathering:
 
     def add(self, layer: Iterable[Given]) -> None:
         seen: dict[str, Given] = {}
-        for given in layer:
+        for each in layer:
+            given = turned_round(each) if negates(self.command, each.name) else each
             match look_up(self.command, given.name):
                 case Option(name="config") if given.file:
                     self.problems.append(f"{given.label}: one file cannot name another.")
@@ -85,14 +86,21 @@ class Gathering:
 
     def add_config(self) -> None:
         """Add the file that has been named, if any."""
-        if (given := self.given.get(CONFIG.name)) and (path := self._checked(CONFIG, given)):
-            try:
-                for layer in read_config(Path(path), self.command.name):
-                    self.add(layer)
-            except InvalidOption as error:
-                named = f" (it is named by {given.source})" if given.origin == "variable" else ""
-                self.problems.append(f"{error}{named}")
-        self.given.pop(CONFIG.name, None)
+        given = self.given.pop(CONFIG.name, None)
+        if given is None or not (path := self._checked(CONFIG, given)):
+            return
+        try:
+            top, tables = read_config(Path(path))
+        except InvalidOption as error:
+            named = f" (it is named by {given.source})" if given.origin == "variable" else ""
+            self.problems.append(f"{error}{named}")
+            return
+        self.add(tables.pop(self.command.name))
+        self.add(top)
+        for name, table in tables.items():  # a line added at a file's end falls into its last table
+            other = Gathering(COMMANDS[name])
+            other.add(table)
+            self.problems += other.problems
 
     def finish(self) -> Settings:
         """Raise every problem at once, each on a line."""

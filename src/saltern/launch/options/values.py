@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from saltern.contracts.option_kinds import (
@@ -44,6 +45,14 @@ def is_unset(option: Option, given: Given) -> bool:
         return given.value is None and option.default is None
     empty = given.value is None or (given.origin == "variable" and given.value == "")
     return empty and not guards(option)
+
+
+def turned_round(given: Given) -> Given:
+    """What no-NAME says of NAME."""
+    value = given.value
+    if isinstance(value, str) and given.origin != "keyword":
+        value = _TRUTH.get(value.strip().lower(), value)
+    return replace(given, negated=True, value=not value if isinstance(value, bool) else value)
 
 
 def is_accepted(other: Other, value: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import yaml
 
-from saltern.frontends.callers.toml_lines import BadLine, Place
+from saltern.frontends.callers.toml_lines import BadLine, Place, syntax_fault
 
 MAX_VALUES = 10_000  # with every alias written out
 _MAX_DEPTH = 8
@@ -23,13 +23,13 @@ def parse(text: str) -> tuple[object, Mapping[Place, int]]:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        line = min(mark.line if mark else 0, text.rstrip().count("\n")) + 1
-        raise BadLine(line, f"this is not valid YAML: {_reason(error, line)}") from None
+        line = text.rstrip().count("\n", 0, mark.index if mark else 0) + 1
+        raise syntax_fault("YAML", text, line, _reason(error, line)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise BadLine(line, "this is not valid YAML: it holds a control character") from None
+        raise syntax_fault("YAML", text, line, "it holds a control character") from None
     except (RecursionError, ValueError, OverflowError):
-        raise BadLine(1, "this is not valid YAML: a value is too deep or out of range") from None
+        raise syntax_fault("YAML", text, 1, "a value is too deep or out of range") from None
     reader = _Reader()
     return None if root is None else reader.read(root, ()), reader.lines
 
@@ -38,6 +38,8 @@ def _reason(error: yaml.MarkedYAMLError, line: int) -> str:
     problem = error.problem or ""
     if "'\\t'" in problem:
         return "indent with spaces, not tabs"
+    if "cannot start any token" in problem:
+        return "text that begins with `, @ or % needs quotes"
     if "another document" in problem:
         return "a config file holds one document"
     # PyYAML quotes what it found, and only its own marks are safe to repeat.
