@@ -37,5 +37,4 @@ OTHER_FLAGS = {
     "--build-arg",  # docker
     "--local-dir",  # hf
     "--migration-limit",  # Dynamo's frontend
-    "--stop-timeout",  # docker
 }

@@ -55,7 +55,7 @@ def test_every_flag_exists():
         flag
         for page in PAGES
         for span in code_spans(page)
-        for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", span)
+        for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*+(?<!-)", span)
         if flag not in known and page != PEERS_FLAGS
     }
     assert named == OTHER_FLAGS
