@@ -88,6 +88,8 @@ def test_every_option_means_the_same_in_every_place(command):
         if option.name == "config":
             continue
         others = "".join(f" --{name} x" for name in command.required if name != option.name)
+        if (command.name, option.name) == ("chat", "api_key"):
+            others = " --url http://a:1"
         line, text = command.name + others, sample(option)
         expected = read(f"{line} {option.flag}={text}")
 

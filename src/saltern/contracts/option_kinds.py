@@ -171,7 +171,8 @@ class SomeOf:
         if isinstance(value, list | tuple):
             return tuple(name for item in value for name in self.check(item))
         names = value.replace(",", " ").split() if isinstance(value, str) else None
-        return tuple(map(OneOf(self.values).check, names or [value]))
+        choice = OneOf(self.values)
+        return tuple(map(choice.check, names)) if names else (choice.check(value),)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import (
@@ -76,7 +77,9 @@ def _server_options(settings: Settings) -> ServerOptions:
         if variable in os.environ and name not in settings.given:
             logger.warning("LLM does not read %s. To use it, pass %s=.", variable, name)
     # These are read again, wherever the program has gone by then.
-    files = {name: settings.get(name) for name in ("tenants", "ssl_certfile", "ssl_keyfile")}
-    return replace(
-        options, **{name: path and str(Path(path).absolute()) for name, path in files.items()}
-    )
+    files: dict[str, Any] = {
+        name: str(Path(path).absolute())
+        for name in ("tenants", "ssl_certfile", "ssl_keyfile")
+        if (path := settings.get(name))
+    }
+    return replace(options, **files)

@@ -69,7 +69,7 @@ SAME = (
         "max_num_batched_tokens",
         trtllm="--max_num_tokens",
         lmdeploy="--max-prefill-token-num",
-        llama="--ubatch-size -ub",
+        llama="-ub",  # its long form, --ubatch-size, means something else in vLLM
     ),
     Same("kv_cache_size", vllm="--kv-cache-memory-bytes"),
     Same("block_size", lmdeploy="--cache-block-seq-len"),
@@ -100,7 +100,7 @@ OTHER = (
         _ONE_DEVICE,
         ("false",),
         switch=True,
-        vllm="--enable-expert-parallel",
+        vllm="--enable-expert-parallel -ep",
         trtllm="--enable_attention_dp",
     ),
     Other(
@@ -121,7 +121,7 @@ OTHER = (
     Other(
         "The KV cache is sized in bytes, and fitted to memory by default. "
         "Use --kv-cache-size, such as 4GiB.",
-        vllm="--gpu-memory-utilization --num-gpu-blocks-override",
+        vllm="--gpu-memory-utilization --device-memory-utilization --num-gpu-blocks-override",
         trtllm="--free_gpu_memory_fraction --kv_cache_free_gpu_memory_fraction",
         lmdeploy="--cache-max-entry-count",
         llama="--cache-ram -cram",
@@ -213,7 +213,7 @@ OTHER = (
     ),
     Other(
         "The tokens of one step are bounded by --max-num-batched-tokens.",
-        llama="--batch-size -b",
+        llama="--batch-size -b --ubatch-size",
     ),
     Other(
         "--max-num-seqs bounds what runs at once, and --max-queued-requests what waits.",
