@@ -41,6 +41,19 @@ def usage(server):
     return {(row["tenant"], row["cache_salt"]): row["blocks"] for row in rows}
 
 
+def snapshot(server):
+    """Every cached block. Only the last event of a snapshot has an id."""
+    blocks, last = [], False
+    with server.http.stream("GET", "/kv_cache_events/stream") as stream:
+        for line in stream.iter_lines():
+            if line.startswith("data: "):
+                blocks += json.loads(line[6:])["data"].get("blocks", ())
+                if last:
+                    break
+            last = line.startswith("id: ")
+    return blocks
+
+
 def rows(page):
     return page.get_by_role("region", name="Namespaces").locator("tbody tr")
 
@@ -107,9 +120,7 @@ def test_a_block_is_chosen_by_key_and_the_stream_is_closed_while_hidden(visit, s
     server.reply("/reset_prefix_cache")
     word = server.tokens(" salt")[0]
     fill(server, 3, first=word)
-    with server.http.stream("GET", "/kv_cache_events/stream") as stream:
-        stored = next(line for line in stream.iter_lines() if '"stored"' in line)
-    hashes = [block["block_hash"] for block in json.loads(stored[6:])["data"]["blocks"]]
+    hashes = [block["block_hash"] for block in snapshot(server)]
 
     page = visit(server, "#cache")
     expect_table(page, ("no tenant", "no salt", 3, 0))
@@ -159,21 +170,8 @@ def test_the_map_follows_the_disk_tier_and_a_killed_engine(visit, tiny_model, tm
         serve(llm.served) as server,
     ):
 
-        def levels():
-            """The server's own count, from a snapshot."""
-            counts = Counter()
-            with server.http.stream("GET", "/kv_cache_events/stream") as stream:
-                last = False
-                for line in stream.iter_lines():
-                    if line.startswith("data: "):
-                        blocks = json.loads(line[6:])["data"].get("blocks", ())
-                        counts.update(block["cache_level"] for block in blocks)
-                        if last:
-                            return counts
-                    last = line.startswith("id: ")
-
         def expect_levels():
-            counts = levels()
+            counts = Counter(block["cache_level"] for block in snapshot(server))
             for level, name in enumerate(("Memory", "Disk")):
                 label = f"{name}: a map of {counts[level]} blocks"
                 expect(page.get_by_role("img", name=label, exact=True)).to_be_visible()

@@ -147,7 +147,7 @@ def test_a_tenant_sees_its_own_requests_and_the_admin_all(visit, served, tmp_pat
         # The totals are higher than the tenant's, and that step is no traffic.
         expect(plot(page, "Generation")).to_have_accessible_name(re.compile(r"highest 0\."))
     expect(state(page)).to_have_text("Unreachable")
-    expect(tile(page, "Running")).to_contain_text("–")
+    expect(tile(page, "Running")).to_contain_text("\N{EN DASH}")
 
 
 def test_an_engines_restart_and_a_routers_engines(visit, tiny_model):

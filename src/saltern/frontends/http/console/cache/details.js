@@ -4,7 +4,8 @@ import { h } from "../shell/dom.js";
 import { literal } from "../shell/literal.js";
 import { LEVELS, blocksText, count, facts, name, swatch } from "./words.js";
 
-const HINT = "Each square is a block of a cached prefix. Point at one, or choose it to see its prefix.";
+const HINT =
+  "Each square is a block of a cached prefix. Point at one, or choose it to see its prefix.";
 
 export class Details {
   #api;
@@ -13,7 +14,12 @@ export class Details {
 
   constructor(api) {
     this.#api = api;
-    this.element = h("section", { class: "card cache-details", "aria-label": "Block" }, h("h3", null, "Block"), this.#body);
+    this.element = h(
+      "section",
+      { class: "card cache-details", "aria-label": "Block" },
+      h("h3", null, "Block"),
+      this.#body,
+    );
   }
 
   draw(block) {
@@ -25,7 +31,8 @@ export class Details {
 
   #facts({ hash, namespace, parent, depth, children, level, tokens, adapter, media }) {
     const first = depth * tokens.length;
-    const medium = ({ modality, uuid }) => h("div", null, `${modality} `, uuid !== null && literal(uuid));
+    const medium = ({ modality, uuid }) =>
+      h("div", null, `${modality} `, uuid !== null && literal(uuid));
     return facts(
       ["Tenant", name("tenant", namespace.tenant)],
       ["Salt", [swatch(namespace), name("salt", namespace.salt)]],

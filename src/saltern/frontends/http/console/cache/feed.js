@@ -51,7 +51,12 @@ export class Feed {
       [this.connected, this.trouble] = [true, null];
       this.#changed();
     };
-    const events = this.#api.events("kv_cache_events/stream", { admin: true, headers, signal, onopen });
+    const events = this.#api.events("kv_cache_events/stream", {
+      admin: true,
+      headers,
+      signal,
+      onopen,
+    });
     try {
       let rested = performance.now();
       for await (const { id, data } of events) {
@@ -67,7 +72,9 @@ export class Feed {
       }
       return { status: 0, message: "The stream has ended." };
     } catch (error) {
-      return error instanceof OutOfStep ? { status: 0, message: "Some events were missed." } : error;
+      return error instanceof OutOfStep
+        ? { status: 0, message: "Some events were missed." }
+        : error;
     }
   }
 }

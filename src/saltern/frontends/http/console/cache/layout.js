@@ -36,21 +36,25 @@ export class Layout {
     return this.#blocks;
   }
 
-  /** Chooses the largest square cells that fit. Sizes are in device pixels, `ratio` to a CSS one. */
+  /** Chooses the largest cells that fit. Sizes are in device pixels, `ratio` to a CSS one. */
   fit(width, height, ratio) {
     const rowsAt = (pitch) => Math.ceil(this.cells / Math.floor(width / pitch));
     let pitch = Math.min(width, Math.round(LARGEST_PITCH * ratio));
     while (pitch > 1 && rowsAt(pitch) * pitch > height) pitch -= 1;
     this.pitch = pitch;
     this.columns = Math.floor(width / pitch);
+    // More free cells fill up the last row, and keep a map from being much lower than its room.
+    const rows = Math.max(rowsAt(pitch), Math.round((0.65 * height) / pitch));
+    this.cells = Math.max(this.cells, Math.min(this.capacity, rows * this.columns));
     this.rows = rowsAt(pitch);
-    this.cells = Math.max(this.cells, Math.min(this.capacity, this.rows * this.columns));
     return this;
   }
 
   cellAt(x, y) {
     const column = Math.floor(x / this.pitch);
-    return x < 0 || y < 0 || column >= this.columns ? -1 : Math.floor(y / this.pitch) * this.columns + column;
+    return x < 0 || y < 0 || column >= this.columns
+      ? -1
+      : Math.floor(y / this.pitch) * this.columns + column;
   }
 
   cornerOf(cell) {

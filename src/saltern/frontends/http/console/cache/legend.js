@@ -8,7 +8,11 @@ const PAGE = 50;
 export class Legend {
   #actions;
   #total = h("span", { class: "muted small number" });
-  #filter = h("input", { type: "search", placeholder: "Find a tenant or salt", "aria-label": "Find a tenant or salt" });
+  #filter = h("input", {
+    type: "search",
+    placeholder: "Find a tenant or salt",
+    "aria-label": "Find a tenant or salt",
+  });
   #body = h("tbody");
   #table;
   #none = h("p", { class: "cache-none muted" });
@@ -16,7 +20,7 @@ export class Legend {
   #rows = new Map(); // by the namespace's key
   #limit = PAGE;
 
-  /** `evict` is called with a namespace, `highlight` with its key or null, and `redraw` with nothing. */
+  /** `actions` has `evict(namespace)`, `highlight(key or null)` and `redraw()`. */
   constructor(actions) {
     this.#actions = actions;
     const limitTo = (limit) => {
@@ -33,11 +37,16 @@ export class Legend {
       heading("Tenant"),
       heading("Salt"),
       heading("Blocks", "number"),
-      heading("On disk", "number cache-disk"),
+      heading("Disk only", "number cache-disk"),
       heading("Share", "cache-share"),
       heading(h("span", { class: "unseen" }, "Action"), "cache-action"),
     ];
-    this.#table = h("table", { class: "table" }, h("thead", null, h("tr", null, headings)), this.#body);
+    this.#table = h(
+      "table",
+      { class: "table" },
+      h("thead", null, h("tr", null, headings)),
+      this.#body,
+    );
     this.element = h(
       "section",
       { class: "card cache-legend", "aria-label": "Namespaces", tabindex: -1 },
@@ -69,7 +78,7 @@ export class Legend {
     this.#more.textContent = `Show more (${count(left)} left)`;
   }
 
-  /** Rows keep their order under the pointer or the focus, so that a button stays where it was aimed at. */
+  /** Rows keep their order under the pointer or the focus, so that no button slips away. */
   #arrange(largest, mirror) {
     const held = this.#body.matches(":hover, :focus-within") && !this.#filter.matches(":focus");
     const keys = new Set(largest.map(({ key }) => key));
@@ -96,7 +105,11 @@ function makeRow(first, { evict, highlight }) {
   const [blocks, onDisk] = [h("td", { class: "number" }), h("td", { class: "number cache-disk" })];
   const [colour, meter] = [swatch(first), h("div", { class: "cache-meter" })];
   const label = `Evict ${namespaceText(first)}`;
-  const button = h("button", { class: "button quiet danger", "aria-label": label, onclick: () => evict(namespace) }, "Evict");
+  const button = h(
+    "button",
+    { class: "button quiet danger", "aria-label": label, onclick: () => evict(namespace) },
+    "Evict",
+  );
   const point = () => highlight(first.key);
   const element = h(
     "tr",

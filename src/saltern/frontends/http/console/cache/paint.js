@@ -24,7 +24,7 @@ export function readPalette() {
   };
 }
 
-/** With a `namespace`, the others fade. With a `block`, it is ringed and all but its prefix fades. */
+/** With a `namespace`, the others fade. A `block` is ringed, and all but its prefix fades. */
 export function paint(canvas, layout, palette, { namespace, block }) {
   const { columns, rows, pitch } = layout;
   const image = new ImageData(columns, rows);
@@ -36,7 +36,8 @@ export function paint(canvas, layout, palette, { namespace, block }) {
   if (block && !namespace) {
     const prefix = new Set();
     for (let each = block; each; each = each.parent) prefix.add(each);
-    const { start = 0, end = 0 } = layout.runs.find((run) => run.namespace === block.namespace) ?? {};
+    const { start = 0, end = 0 } =
+      layout.runs.find((run) => run.namespace === block.namespace) ?? {};
     for (let cell = start; cell < end; cell += 1) {
       if (prefix.has(layout.blocks[cell])) pixels[cell] = palette.full[block.namespace.colour];
     }
@@ -59,7 +60,10 @@ export function paint(canvas, layout, palette, { namespace, block }) {
 
 function ring(context, [x, y], side, palette) {
   const margin = Math.max(0, (10 * devicePixelRatio - side) / 2); // around a cell too small to find
-  for (const [strokeStyle, width] of [[palette.halo, 4], [palette.ring, 2]]) {
+  for (const [strokeStyle, width] of [
+    [palette.halo, 4],
+    [palette.ring, 2],
+  ]) {
     Object.assign(context, { strokeStyle, lineWidth: width * devicePixelRatio });
     context.strokeRect(x - margin, y - margin, side + 2 * margin, side + 2 * margin);
   }

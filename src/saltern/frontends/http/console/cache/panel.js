@@ -22,14 +22,23 @@ export function mount(root, shell) {
 
 function whyNoCache({ router, kind, prefix_caching: caching }) {
   if (router) {
-    return ["A router has no cache of its own", "Each engine has one: open the console at that engine's HTTP port. The Live tab lists the engines."];
+    return [
+      "A router has no cache of its own",
+      "Each engine has one: open the console at that engine's HTTP port.",
+    ];
   }
   if (kind !== "generator" && kind !== "transcriber") {
-    return ["An encoder has no cache", "It computes each input in one pass, and keeps nothing of it."];
+    return [
+      "An encoder has no cache",
+      "It computes each input in one pass, and keeps nothing of it.",
+    ];
   }
   if (!caching) {
     const flag = h("code", null, "--no-enable-prefix-caching");
-    return ["Prefix caching is off", ["The server runs with ", flag, ", so no block outlives its request."]];
+    return [
+      "Prefix caching is off",
+      ["The server runs with ", flag, ", so no block outlives its request."],
+    ];
   }
   return null;
 }
@@ -61,7 +70,10 @@ class Cache {
 
   constructor(root, shell) {
     this.#shell = shell;
-    this.#feed = new Feed(shell.api, () => (this.#timer ??= setTimeout(() => this.#redraw(), this.#pauseMs)));
+    this.#feed = new Feed(
+      shell.api,
+      () => (this.#timer ??= setTimeout(() => this.#redraw(), this.#pauseMs)),
+    );
     this.#details = new Details(shell.api);
     const choose = (block) => {
       [this.#chosen, this.#previewed] = [block?.hash ?? null, null];
@@ -80,12 +92,27 @@ class Cache {
       },
       redraw: () => this.#redraw(),
     });
-    const resetButton = h("button", { class: "button danger", onclick: () => this.#report(reset(shell.api)) }, "Reset cache");
+    const resetButton = h(
+      "button",
+      { class: "button danger", onclick: () => this.#report(reset(shell.api)) },
+      "Reset cache",
+    );
     this.#page = h(
       "div",
       { class: "cache", hidden: true },
-      h("header", { class: "cache-top" }, h("h2", null, "Prefix cache"), this.#status, this.#message, resetButton),
-      h("div", { class: "cache-maps" }, this.#maps.map((map) => map.element)),
+      h(
+        "header",
+        { class: "cache-top" },
+        h("h2", null, "Prefix cache"),
+        this.#status,
+        this.#message,
+        resetButton,
+      ),
+      h(
+        "div",
+        { class: "cache-maps" },
+        this.#maps.map((map) => map.element),
+      ),
       this.#details.element,
       this.#legend.element,
     );
@@ -141,7 +168,10 @@ class Cache {
     setText(this.#message, trouble?.message ?? this.#outcome);
 
     this.#palette ??= readPalette();
-    const focus = { namespace: mirror.namespaces.get(this.#highlighted), block: mirror.blocks.get(this.#chosen) };
+    const focus = {
+      namespace: mirror.namespaces.get(this.#highlighted),
+      block: mirror.blocks.get(this.#chosen),
+    };
     this.#legend.draw(mirror);
     this.#drawDetails();
     for (const map of this.#maps) map.draw(mirror, this.#palette, focus);

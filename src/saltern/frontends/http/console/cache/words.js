@@ -28,6 +28,8 @@ export function swatch({ colour }) {
 
 /** A list of `[term, description]`, less those that are false. */
 export function facts(...pairs) {
-  const items = pairs.filter(Boolean).map(([term, value]) => [h("dt", null, term), h("dd", null, value)]);
+  const items = pairs
+    .filter(Boolean)
+    .map(([term, value]) => [h("dt", null, term), h("dd", null, value)]);
   return h("dl", { class: "cache-facts" }, items);
 }

@@ -60,7 +60,9 @@ export class Chart {
     const point = pointed ?? this.#plot.view.points.at(-1);
     this.#pointed = pointed;
     this.#note.textContent = pointed ? moment(pointed) + (unit.bare ? ` · ${note}` : "") : note;
-    series.forEach(({ key }, index) => (this.#values[index].textContent = written(unit, point?.[key])));
+    series.forEach(
+      ({ key }, index) => (this.#values[index].textContent = written(unit, point?.[key])),
+    );
     this.#cursor.replaceChildren(...(pointed ? this.#plot.cursor(pointed) : []));
   }
 
@@ -69,11 +71,13 @@ export class Chart {
     const lines = series.map(({ key, label }) => {
       const values = points.map((point) => point[key] ?? null).filter((value) => value !== null);
       if (values.length === 0) return `${label}: no values.`;
-      return `${label}: latest ${unit.format(values.at(-1))}, highest ${unit.format(Math.max(...values))}.`;
+      const [latest, highest] = [values.at(-1), Math.max(...values)].map(unit.format);
+      return `${label}: latest ${latest}, highest ${highest}.`;
     });
     const restarts = points.reduce((sum, point) => sum + point.restarts, 0);
     const span = `the last ${Math.round((to - from) / 60_000)} min`;
-    return `${title}, ${note}, ${span}. ${lines.join(" ")}${restarts ? ` Engine restarts: ${restarts}.` : ""}`;
+    if (restarts) lines.push(`Engine restarts: ${restarts}.`);
+    return `${title}, ${note}, ${span}. ${lines.join(" ")}`;
   }
 
   #follow(event) {
@@ -89,7 +93,14 @@ export class Chart {
     const { points } = this.#plot.view;
     const last = points.length - 1;
     const at = this.#pointed ? points.indexOf(this.#pointed) : last + 1;
-    const moves = { ArrowLeft: at - 1, ArrowRight: at + 1, PageUp: at - 10, PageDown: at + 10, Home: 0, End: last };
+    const moves = {
+      ArrowLeft: at - 1,
+      ArrowRight: at + 1,
+      PageUp: at - 10,
+      PageDown: at + 10,
+      Home: 0,
+      End: last,
+    };
     if (!(event.key in moves) || event.altKey || event.metaKey || last < 0) return;
     event.preventDefault();
     const point = points[Math.max(0, Math.min(last, moves[event.key]))];

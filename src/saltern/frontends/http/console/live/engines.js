@@ -7,7 +7,11 @@ const ROLES = { 1: "Aggregated", 2: "Prefill", 3: "Decode" };
 const NUMBERS = [
   ["Running", COUNT, ({ load }) => load?.running_requests],
   ["Waiting", COUNT, ({ load }) => load?.queued_requests],
-  ["KV in use", SHARE, ({ load }) => (load?.total_kv_blocks ? load.used_kv_blocks / load.total_kv_blocks : null)],
+  [
+    "KV in use",
+    SHARE,
+    ({ load }) => (load?.total_kv_blocks ? load.used_kv_blocks / load.total_kv_blocks : null),
+  ],
   ["Cached blocks", COUNT, (engine) => engine.cached_blocks],
   ["Requests", COUNT, (engine) => engine.requests],
   ["Failures", COUNT, (engine) => engine.failures],
@@ -48,7 +52,9 @@ export class Engines {
     const known = Array.isArray(engines);
     this.#locked.hidden = engines !== "locked";
     this.#table.hidden = !known || engines.length === 0;
-    this.#count.textContent = known ? `${engines.filter((each) => each.up).length} of ${engines.length} up` : "";
+    this.#count.textContent = known
+      ? `${engines.filter((each) => each.up).length} of ${engines.length} up`
+      : "";
     this.#rows.replaceChildren(...(known ? engines.map(row) : []));
   }
 }

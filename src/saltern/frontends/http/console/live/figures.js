@@ -31,13 +31,42 @@ const PER_TOKEN = latency("Time per token", "perToken");
 const PER_REQUEST = latency("Time per request", "request");
 
 const tile = (label, unit, value, note) => ({ label, unit, value, note });
-const total = (name, what) => (_, { counters }) => `${COUNT.tick(counters[name])} ${what}`;
+const total =
+  (name, what) =>
+  (_, { counters }) =>
+    `${COUNT.tick(counters[name])} ${what}`;
 
-const SPEED = tile("Tokens/s", RATE, (point) => point.generated, total("generated", "generated in all"));
-const INPUT_SPEED = tile("Tokens/s", RATE, (point) => point.prompt, total("prompt", "encoded in all"));
-const RUNNING = tile("Running", COUNT, (point) => point.running, () => "requests");
-const WAITING = tile("Waiting", COUNT, (point) => point.waiting, total("refused", "refused in all"));
-const median = (label, key) => tile(label, SECONDS, (point) => point[key], () => "median over 10 s");
+const SPEED = tile(
+  "Tokens/s",
+  RATE,
+  (point) => point.generated,
+  total("generated", "generated in all"),
+);
+const INPUT_SPEED = tile(
+  "Tokens/s",
+  RATE,
+  (point) => point.prompt,
+  total("prompt", "encoded in all"),
+);
+const RUNNING = tile(
+  "Running",
+  COUNT,
+  (point) => point.running,
+  () => "requests",
+);
+const WAITING = tile(
+  "Waiting",
+  COUNT,
+  (point) => point.waiting,
+  total("refused", "refused in all"),
+);
+const median = (label, key) =>
+  tile(
+    label,
+    SECONDS,
+    (point) => point[key],
+    () => "median over 10\u00a0s",
+  );
 const FIRST = median("First token", "firstToken50");
 const HITS = tile(
   "Cache hits",
@@ -45,7 +74,12 @@ const HITS = tile(
   (_, { counters }) => (counters.prompt ? counters.hits / counters.prompt : null),
   () => "of all prompt tokens",
 );
-const RESTARTS = tile("Restarts", COUNT, (_, { counters }) => counters.restarts, () => "of the engine");
+const RESTARTS = tile(
+  "Restarts",
+  COUNT,
+  (_, { counters }) => counters.restarts,
+  () => "of the engine",
+);
 
 /** `whole` is false for a tenant's key. A router never restarts an engine, so it counts none. */
 export function figuresFor({ kind, router }, whole) {

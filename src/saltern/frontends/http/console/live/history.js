@@ -26,12 +26,16 @@ export class History {
     if (reading) {
       if (last && !reset) point.restarts = reading.counters.restarts - last.counters.restarts;
       this.#recent.push({ time, ...reading });
-      while (this.#recent.length > 2 && this.#recent[1].time <= time - WINDOW_MS) this.#recent.shift();
+      while (this.#recent.length > 2 && this.#recent[1].time <= time - WINDOW_MS)
+        this.#recent.shift();
       Object.assign(point, levels(reading), point.joined ? changes(this.#recent) : {});
       this.#last = reading;
     }
     this.points.push(point);
-    this.points.splice(0, this.points.findIndex((each) => each.time >= time - KEEP_MS));
+    this.points.splice(
+      0,
+      this.points.findIndex((each) => each.time >= time - KEEP_MS),
+    );
   }
 
   /** Nothing is known of the time until the next reading, so no rate may span it. */
@@ -63,7 +67,10 @@ export function percentile(share, before, after) {
 
 /** Another key sees other series. A tenant has no name in them until its first request. */
 function sameView(before, after) {
-  return before.whole === after.whole && (before.tenant ?? after.tenant) === (after.tenant ?? before.tenant);
+  return (
+    before.whole === after.whole &&
+    (before.tenant ?? after.tenant) === (after.tenant ?? before.tenant)
+  );
 }
 
 function hasFallen(before, after) {

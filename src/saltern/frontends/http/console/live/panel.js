@@ -10,7 +10,13 @@ import { Sampler } from "./sampler.js";
 import { written } from "./units.js";
 
 const SPANS_MS = [60_000, 5 * 60_000, KEEP_MS];
-const TONES = { healthy: "good", asleep: "muted", loading: "warning", restarting: "warning", stopping: "warning" };
+const TONES = {
+  healthy: "good",
+  asleep: "muted",
+  loading: "warning",
+  restarting: "warning",
+  stopping: "warning",
+};
 
 export function mount(root, shell) {
   return new Live(root, shell);
@@ -23,7 +29,11 @@ class Live {
   #state = h("h2", { class: "live-state", role: "status" }, "Connecting");
   #message = h("p", { class: "live-message muted" });
   #spans = SPANS_MS.map((span) =>
-    h("button", { class: "button quiet", onclick: () => this.#setSpan(span) }, `${span / 60_000} min`),
+    h(
+      "button",
+      { class: "button quiet", onclick: () => this.#setSpan(span) },
+      `${span / 60_000} min`,
+    ),
   );
   #scope = h("p", { class: "notice small", hidden: true });
   #tiles = h("dl", { class: "live-tiles" });
@@ -40,7 +50,11 @@ class Live {
     this.#shell = shell;
     this.#sampler = new Sampler(shell.api, () => this.#draw());
     this.#engines = shell.server.router ? new Engines(shell) : null;
-    const spans = h("div", { class: "live-spans", role: "group", "aria-label": "Time shown" }, this.#spans);
+    const spans = h(
+      "div",
+      { class: "live-spans", role: "group", "aria-label": "Time shown" },
+      this.#spans,
+    );
     const marks = h(
       "ul",
       { class: "live-marks muted small" },
@@ -48,7 +62,18 @@ class Live {
       h("li", { class: "outage" }, "Not serving"),
     );
     const top = h("header", { class: "live-top" }, this.#state, this.#message, spans);
-    root.append(h("div", { class: "live" }, top, this.#scope, this.#tiles, this.#engines?.element, this.#grid, marks));
+    root.append(
+      h(
+        "div",
+        { class: "live" },
+        top,
+        this.#scope,
+        this.#tiles,
+        this.#engines?.element,
+        this.#grid,
+        marks,
+      ),
+    );
     this.#setSpan(SPANS_MS[0]);
     let width = 0;
     new ResizeObserver(() => {
@@ -90,7 +115,7 @@ class Live {
 
   #drawState({ state, message }, { running, waiting, generated, prompt }) {
     const name = state[0].toUpperCase() + state.slice(1);
-    if (this.#state.textContent !== name) this.#state.textContent = name; // each change is read aloud
+    if (this.#state.textContent !== name) this.#state.textContent = name; // it is read aloud
     this.#state.dataset.tone = TONES[state] ?? "danger";
     const doing = running || waiting || generated || prompt ? "Serving requests" : "Idle";
     this.#message.textContent = message || (state === "asleep" ? "POST /wakeup wakes it." : doing);
@@ -101,7 +126,9 @@ class Live {
     if (viewer === this.#viewer) return;
     this.#viewer = viewer;
     this.#figures = figuresFor(this.#shell.server, whole);
-    this.#charts = this.#figures.charts.map((figure) => new Chart(figure, (point) => this.#pointAt(point)));
+    this.#charts = this.#figures.charts.map(
+      (figure) => new Chart(figure, (point) => this.#pointAt(point)),
+    );
     this.#grid.replaceChildren(...this.#charts.map((chart) => chart.element));
     const { server, askAdminKey } = this.#shell;
     const whose = tenant === null ? "your tenant" : ["tenant ", literal(tenant, 48)];

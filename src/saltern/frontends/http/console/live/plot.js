@@ -37,7 +37,9 @@ export class Plot {
   cursor(point) {
     const x = this.x(point.time);
     const dots = this.figure.series.flatMap(({ key }, index) =>
-      has(point, key) ? svg("circle", { class: `live-series-${index}`, cx: x, cy: this.y(point[key]), r: 3.5 }) : [],
+      has(point, key)
+        ? svg("circle", { class: `live-series-${index}`, cx: x, cy: this.y(point[key]), r: 3.5 })
+        : [],
     );
     return [svg("path", { d: `M${x} ${this.top}V${this.bottom}` }), ...dots.reverse()];
   }
@@ -60,7 +62,11 @@ export class Plot {
 
   #series(key, index) {
     const place = (point) => `${this.x(point.time)} ${this.y(point[key])}`;
-    const runs = runsOf(this.view.points, (point) => has(point, key), (point) => point.joined);
+    const runs = runsOf(
+      this.view.points,
+      (point) => has(point, key),
+      (point) => point.joined,
+    );
     // A run of one point is a step of no length, which a round cap draws as a dot.
     const line = (run) => `M${run.map(place).join("L")}h0`;
     const area = (run) => `${line(run)}V${this.bottom}H${this.x(run[0].time)}Z`;
@@ -73,11 +79,21 @@ export class Plot {
   }
 
   #outages() {
-    const runs = runsOf(this.view.points, (point) => point.state !== "healthy", () => true);
+    const runs = runsOf(
+      this.view.points,
+      (point) => point.state !== "healthy",
+      () => true,
+    );
     return runs.map((run) => {
       const x = Math.max(this.left, this.x(run[0].time - 500));
       const width = Math.min(this.right, this.x(run.at(-1).time + 500)) - x;
-      return svg("rect", { class: "live-outage", x, y: this.top, width, height: this.bottom - this.top });
+      return svg("rect", {
+        class: "live-outage",
+        x,
+        y: this.top,
+        width,
+        height: this.bottom - this.top,
+      });
     });
   }
 

@@ -3,7 +3,7 @@
 const SAMPLE = /^([\w:]+)(?:\{(.*)\})? (\S+)$/s;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 
-/** Each series name, with its `{labels, value}` samples. Names that `wanted` refuses are skipped. */
+/** Each series name that is `wanted`, with its `{labels, value}` samples. */
 export function parseMetrics(text, wanted = () => true) {
   const series = new Map();
   // Only a line feed ends a line: a label may hold a bare carriage return or U+2028.

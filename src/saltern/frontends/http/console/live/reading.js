@@ -10,7 +10,9 @@ export function readMetrics(text) {
   const samples = (name) => series.get(prefix + name) ?? [];
   const value = (name) => samples(name)[0]?.value ?? 0;
   const buckets = (name) =>
-    new Map(samples(`${name}_bucket`).map((each) => [parseNumber(each.labels.get("le")), each.value]));
+    new Map(
+      samples(`${name}_bucket`).map((each) => [parseNumber(each.labels.get("le")), each.value]),
+    );
   return {
     whole,
     tenant: samples("num_requests_running")[0]?.labels.get("tenant") ?? null,

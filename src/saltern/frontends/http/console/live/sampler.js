@@ -45,7 +45,10 @@ export class Sampler {
 
   /** Returns the time to wait before the next. */
   async #sample(stop) {
-    const options = { admin: true, signal: AbortSignal.any([stop, AbortSignal.timeout(PATIENCE_MS)]) };
+    const options = {
+      admin: true,
+      signal: AbortSignal.any([stop, AbortSignal.timeout(PATIENCE_MS)]),
+    };
     const [health, metrics, engines] = await Promise.all([
       this.#api.json("health", options).then(readHealth, readFailure),
       this.#metrics(options),
@@ -54,7 +57,11 @@ export class Sampler {
     if (stop.aborted) return 0;
     this.health = health;
     this.engines = engines;
-    this.history.add(metrics?.time ?? Date.now(), health.state, metrics && readMetrics(metrics.text));
+    this.history.add(
+      metrics?.time ?? Date.now(),
+      health.state,
+      metrics && readMetrics(metrics.text),
+    );
     this.#changed();
     return Math.max(PERIOD_MS, (metrics?.text.length ?? 0) / CHARACTERS_PER_MS);
   }

@@ -1,11 +1,17 @@
 // How a quantity is written, and the least that its axis reaches up to.
 // A `bare` one is written without its unit.
 
-const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 })
+  .format;
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
 
 export const COUNT = { least: 4, bare: true, whole: true, tick: short, format: whole };
-export const RATE = { least: 4, bare: true, tick: short, format: (value) => (value < 10 ? short(+value.toFixed(1)) : whole(value)) };
+export const RATE = {
+  least: 4,
+  bare: true,
+  tick: short,
+  format: (value) => (value < 10 ? short(+value.toFixed(1)) : whole(value)),
+};
 export const SHARE = { least: 1, tick: percent, format: percent };
 export const SECONDS = { least: 0.004, tick: seconds, format: seconds };
 
