@@ -62,7 +62,7 @@ def _write(path: Path, bodies: Iterable[Body]) -> Path:
 
 
 def _batch(model: str, source: Path, target: Path, *, watched: bool = False) -> Run:
-    command = [sys.executable, "-m", "saltern", "batch", model, source, target]
+    command = [sys.executable, "-m", "saltern", "batch", model, str(source), str(target)]
     started, peak_mib, all_mib = time.perf_counter(), 0.0, 0.0
     with tempfile.TemporaryFile("w+") as log:
         child = subprocess.Popen([*command, "--device", "cpu", "--fail-on-error"], stderr=log)

@@ -32,7 +32,7 @@ _NOT_AN_OBJECT = "not a JSON object"
 _ONE_A_LINE = "A batch has one JSON object on each line, with custom_id, method, url and body."
 
 # No decoded text holds half a surrogate pair, so one marks bad bytes and spoils only their line.
-codecs.register_error("saltern.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("saltern.mark", lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -140,7 +140,9 @@ def _run(model: ServedModel, index: Index, results: Results, stop: _Stop) -> Non
 
 def _conclude(tally: Tally, target: str, options: BatchOptions) -> int:
     results = counted(tally.done - tally.errors, "result")
-    idle = "Nothing was left to run. " if tally.earlier == tally.total else ""
+    idle = ""
+    if tally.earlier == tally.total:
+        idle = "Nothing was left to run. " if tally.total else "The input is empty. "
     say(f"{idle}{target} has {results} and {counted(tally.errors, 'error')}.")
     if tally.first_error is not None:
         say(f"The first error is at {tally.first_error[1]}")
