@@ -1,5 +1,6 @@
 """Fixtures that every test folder shares."""
 
+import gc
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,10 +30,28 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Iterator[None]:
+    """Collecting imports torch, transformers and the clients: millions of objects that all stay.
+
+    Unless they are frozen, each full collection walks them, and every server here asks for some.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def packed_weight_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
-    """Keep packed weights out of the user's own cache."""
-    folder = tmp_path_factory.mktemp("saltern-cache")
+def packed_weight_cache(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Path]:
+    """Keep packed weights out of the user's own cache. The workers of one run share theirs."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "saltern-cache"
+    folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SALTERN_CACHE", str(folder))
         yield folder
