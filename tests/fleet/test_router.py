@@ -25,6 +25,7 @@ from saltern.transport.routing.client import RoutingEngine
 from tests.engine.rig import Answer, make_prompt, make_request
 from tests.fleet.nodes import NAME
 from tests.fleet.relay import Relay
+from tests.http.serving import PLAIN_HTTP
 from tests.launch.commands import wait_for
 from tests.tiny import make_tiny
 from tests.transport.hosting import collect, collect_all, run
@@ -136,7 +137,7 @@ def cached(reply):
 
 def client_of(router, key=None):
     headers = {"x-api-key": key} if key else {}
-    return httpx.Client(base_url=router.address, headers=headers, timeout=60, trust_env=False)
+    return httpx.Client(base_url=router.address, headers=headers, timeout=60, **PLAIN_HTTP)
 
 
 def test_the_manuals_request_is_answered_by_both_recipes(site):
@@ -144,7 +145,7 @@ def test_the_manuals_request_is_answered_by_both_recipes(site):
     path, body = httpx.URL(words[1]).path, json.loads(body) | {"seed": 1, "logprobs": True}
 
     nodes = site.one, site.router, site.split
-    replies = [httpx.post(each.url + path, json=body, trust_env=False) for each in nodes]
+    replies = [httpx.post(each.url + path, json=body, **PLAIN_HTTP) for each in nodes]
 
     direct, *routed = (
         (each.json()["choices"], each.json()["model"], each.json()["system_fingerprint"])

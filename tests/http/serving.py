@@ -2,6 +2,7 @@
 
 import json
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"Content-Type": "application/json"}
+# For a client that meets no certificate. Loading the authorities takes longer than most tests.
+PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 NAME = "acme/small"
 CONTEXT = 256
 SLOTS = 8
@@ -119,12 +122,12 @@ def run_app(app: ASGIApp, client_timeout_s: float = 30.0) -> Iterator[Server]:
         try:
             wait_until(lambda: server.started)
             with (
-                httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
+                httpx.Client(base_url=url, timeout=120, **PLAIN_HTTP) as http,
                 openai.OpenAI(
                     base_url=f"{url}/v1",
                     api_key="none",
                     max_retries=0,
-                    http_client=openai.DefaultHttpxClient(trust_env=False),
+                    http_client=openai.DefaultHttpxClient(**PLAIN_HTTP),
                 ) as client,
             ):
                 yield Server(port, http, client)

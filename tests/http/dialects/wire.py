@@ -10,7 +10,7 @@ import anthropic
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.http.serving import MESSAGES, RESPONSES, strict_json
+from tests.http.serving import MESSAGES, PLAIN_HTTP, RESPONSES, strict_json
 
 _MESSAGE_ORDER = re.compile(
     r"message_start (content_block_start (content_block_delta )+content_block_stop )+"
@@ -36,7 +36,7 @@ def anthropic_client(server):
         base_url=f"http://127.0.0.1:{server.port}",
         api_key="none",
         max_retries=0,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        http_client=anthropic.DefaultHttpxClient(**PLAIN_HTTP),
     ) as client:
         yield client
 
