@@ -22,11 +22,11 @@ def test_each_precision_has_its_own_fingerprint_and_error(awkward):
     assert 0.005 < mean_kl(logprobs["none"], logprobs["int4"]) < 0.5
 
 
-@pytest.mark.parametrize(("quantization", "most"), [("int8", 0.004), ("int4", 0.2)])
-def test_smollm2_stays_close_to_its_16_bit_self(smol, quantization, most):
+def test_smollm2_stays_close_to_its_16_bit_self(smol):
     tokens = AutoTokenizer.from_pretrained(smol).encode(PROSE)
-    rounded = saltern_logprobs(smol, tokens, quantization=quantization)
-    assert mean_kl(saltern_logprobs(smol, tokens), rounded) < most
+    whole = saltern_logprobs(smol, tokens)
+    assert mean_kl(whole, saltern_logprobs(smol, tokens, quantization="int8")) < 0.004
+    assert mean_kl(whole, saltern_logprobs(smol, tokens, quantization="int4")) < 0.2
 
 
 @pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.6), ("int4", 5.2)])

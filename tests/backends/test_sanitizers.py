@@ -87,7 +87,9 @@ def sanitized_python(request, tmp_path_factory):
 def test_the_kernels_pass_their_tests(sanitized_python):
     # A report ends the process, so pytest must not be holding its file descriptors' output.
     options = ("-p", "tests.backends.sanitized", "-p", "no:cacheprovider", "--capture=sys", "-v")
-    result = sanitized_python("-m", "pytest", *options, *TESTS)
+    # Python itself is several times slower here, so it imports no plugin that it can do without.
+    plugins = ("--disable-plugin-autoload", "-p", "xdist.plugin")
+    result = sanitized_python("-m", "pytest", *options, *plugins, *TESTS)
 
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:2500]
 

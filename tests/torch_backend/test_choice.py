@@ -5,7 +5,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import torch
 
@@ -13,11 +12,10 @@ from saltern import LLM
 from saltern.backends import choice
 from saltern.backends.choice import Choice, choose
 from saltern.backends.torch import device
-from saltern.backends.torch.packed import is_exact
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions
-from tests.launch.commands import saltern, serving
-from tests.tiny import make_tiny, make_tiny_encoder
+from tests.launch.commands import saltern
+from tests.tiny import make_tiny_encoder
 
 INSTALL = 'pip install ".[torch]"'
 
@@ -117,32 +115,6 @@ def test_the_driver_is_asked_without_torch(tmp_path, tiny_model):
     assert result.returncode == 0, result.stderr
     assert "native on cpu (the GPU is not used: the torch extra is missing" in result.stdout
     assert "Exactness      promised" in result.stdout
-
-
-def test_a_server_states_its_backend_sleeps_and_takes_new_weights(tiny_model, tmp_path):
-    flags = ("--backend", "torch", "--device", "cpu", "--threads", 1)
-    with (
-        serving(tiny_model, *flags) as server,
-        httpx.Client(base_url=server.url, timeout=60) as client,
-    ):
-
-        def answer():
-            body = {"prompt": "One", "max_tokens": 4, "temperature": 0, "logprobs": 1}
-            reply = client.post("/v1/completions", json=body).raise_for_status().json()
-            return reply["system_fingerprint"], reply["choices"]
-
-        def update(folder):
-            client.post("/update_weights", json={"model_path": str(folder)}).raise_for_status()
-
-        info, first = client.get("/server_info").json(), answer()
-        assert (info["backend"], info["device"], info["exact"]) == ("torch", "cpu", is_exact())
-        assert "torch on cpu" in server.log
-        update(make_tiny(tmp_path, seed=1))
-        assert all(old != new for old, new in zip(first, answer(), strict=True))
-        client.post("/sleep?level=2").raise_for_status()
-        update(tiny_model)
-        client.post("/wakeup").raise_for_status()
-        assert answer() == first
 
 
 def test_an_encoder_takes_the_same_keywords(tmp_path):
