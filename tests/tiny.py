@@ -101,6 +101,12 @@ def write_modules(folder: Path, stages: list[tuple[str, dict]], **transformer: A
     (folder / "modules.json").write_text(json.dumps(listing))
 
 
+def edit_json(path: Path, **changes: Any) -> None:
+    """Set keys of a JSON file, and remove those given as `...`."""
+    data = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in data.items() if value is not ...}))
+
+
 def _copy_tokenizer(model: str, folder: Path) -> None:
     source = find_model(model, weights=False)
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):

@@ -1,12 +1,11 @@
 """A small random SmolVLM, with the real one's tokenizer, template and processor."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from saltern.formats.hub import find_model
-from tests.tiny import SIZES, randomize
+from tests.tiny import SIZES, edit_json, randomize
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -59,7 +58,3 @@ def make_tiny_vlm(
     edit_json(folder / "preprocessor_config.json", **sizes)
     edit_json(folder / "processor_config.json", image_seq_len=tokens)
     return folder
-
-
-def edit_json(path: Path, **values: Any) -> None:
-    path.write_text(json.dumps(json.loads(path.read_text()) | values))

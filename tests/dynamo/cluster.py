@@ -18,9 +18,9 @@ import numpy as np
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.shared.process import Server
+from benchmarks.shared.process import Server, free_port
 from saltern import RequestOutput
-from tests.fleet.nodes import NAME, free_port
+from tests.fleet.nodes import NAME
 from tests.launch.commands import SALTERN, command_line, wait_for
 
 PACKAGES = Path(sys.prefix, "dynamo")  # see .ci/install-dynamo

@@ -7,8 +7,8 @@ import socket
 
 import pytest
 
+from benchmarks.shared.process import free_port
 from tests.dynamo.cluster import Process, cached, prompt, served_by
-from tests.fleet.nodes import free_port
 from tests.launch.commands import saltern
 
 

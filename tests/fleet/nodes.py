@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
@@ -11,15 +10,10 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.shared.process import Server
+from benchmarks.shared.process import Server, free_port
 from tests.launch.commands import SALTERN, command_line, wait_for
 
 NAME = "acme/tiny"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Node:

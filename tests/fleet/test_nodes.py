@@ -5,10 +5,11 @@ import json
 
 import pytest
 
+from benchmarks.shared.process import free_port
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.options import ProxyOptions
 from saltern.transport.remote.locate import locate
-from tests.fleet.nodes import NAME, free_port
+from tests.fleet.nodes import NAME
 from tests.http.serving import refusal
 from tests.launch.commands import saltern, wait_for
 

@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from benchmarks.shared.process import free_port
 from saltern.contracts.openengine import schema
 from saltern.transport.remote.client import RemoteEngine
 from tests.engine.rig import make_prompt, make_request
-from tests.fleet.nodes import NAME, free_port
+from tests.fleet.nodes import NAME
 from tests.fleet.relay import Relay
 from tests.launch.commands import command_line, wait_for
 from tests.transport.hosting import collect, run

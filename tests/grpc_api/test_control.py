@@ -10,6 +10,7 @@ from google.protobuf import descriptor_pb2, json_format
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 
+from benchmarks.shared.process import free_port
 from saltern import LLM
 from saltern.contracts.kv_events import MEMORY, Created, Cursor, EventPage, KvEvent, Stored
 from saltern.contracts.openengine import schema
@@ -18,7 +19,7 @@ from saltern.contracts.option_kinds import Endpoint
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends import discovery
 from saltern.frontends.grpc.events import BATCH_BYTES, batches
-from tests.fleet.nodes import NAME, free_port
+from tests.fleet.nodes import NAME
 from tests.grpc_api.client import ENDLESS, Client, Code, collect, refused
 from tests.launch.commands import saltern, wait_for
 

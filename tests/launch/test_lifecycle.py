@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
+from benchmarks.shared.process import free_port
 from saltern import LLM
 from tests.launch.commands import command_line, serving, starting, wait_for
 
@@ -51,11 +52,6 @@ def texts(events):
         for choice in event["choices"]:
             joined[choice["index"]] += choice["text"] + (choice["finish_reason"] or "")
     return joined
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,8 @@ from tests.backends.driving import load
 from tests.media.samples import picture
 from tests.models.reference import MAX_MEAN_KL, mean_kl, saltern_logprobs
 from tests.models.vision_reference import example
-from tests.tiny_vision import SMOLVLM, edit_json, make_tiny_vlm
+from tests.tiny import edit_json
+from tests.tiny_vision import SMOLVLM, make_tiny_vlm
 
 PROCESSOR = "preprocessor_config.json"
 CLIP = {"image_mean": [0.48, 0.2, 0.41], "image_std": [0.27, 0.4, 0.2], "rescale_factor": 0.003}

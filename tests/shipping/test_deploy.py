@@ -11,10 +11,11 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.shared.process import free_port
 from saltern.backends.cpu.weight_cache import cache_folder
 from saltern.contracts.options import ServerOptions
 from saltern.launch.cli.reading import read_command
-from tests.fleet.nodes import Fleet, free_port
+from tests.fleet.nodes import Fleet
 from tests.launch.commands import wait_for
 
 ROOT = Path(__file__).parents[2]

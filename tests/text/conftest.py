@@ -5,7 +5,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from saltern.formats.hub import find_model
 from saltern.text.tokenizer import Tokenizer
-from tests.text.folders import copy_tokenizer, edit_json, load, make_sentencepiece
+from tests.text.folders import copy_tokenizer, load, make_sentencepiece
+from tests.tiny import edit_json
 
 _SENTENCEPIECE = {
     "llama": {},

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from saltern.text.tokenizer import Tokenizer
+from tests.tiny import edit_json
 
 BRACKET_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -36,12 +37,6 @@ def texts(*extra: str) -> st.SearchStrategy[str]:
 def load(folder: Path) -> Tokenizer:
     size = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     return Tokenizer(folder, vocab_size=size)
-
-
-def edit_json(path: Path, **changes: Any) -> None:
-    """Set keys of a JSON file, and remove those given as `...`."""
-    data = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
-    path.write_text(json.dumps({key: value for key, value in data.items() if value is not ...}))
 
 
 def copy_tokenizer(source: Path, folder: Path) -> Path:

@@ -12,7 +12,8 @@ from saltern.text.chat import ChatTemplate
 from saltern.text.chat_files import load_chat_template
 from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import TokenLimit
-from tests.text.folders import edit_json, load, make_sentencepiece, texts
+from tests.text.folders import load, make_sentencepiece, texts
+from tests.tiny import edit_json
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
 MARKERS = ("<|im_end|>", "<|im_start|>", "<s>", "</s>", "[INST]", "[/INST]")

@@ -8,7 +8,8 @@ from transformers import AutoTokenizer
 
 from saltern.contracts.errors import InvalidRequest, ModelError
 from saltern.text.tokenizer import Tokenizer
-from tests.text.folders import copy_tokenizer, edit_json, load, make_sentencepiece, texts
+from tests.text.folders import copy_tokenizer, load, make_sentencepiece, texts
+from tests.tiny import edit_json
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 any_text = texts("<|im_end|>", "<s>", "</s>", "[INST]", "[/INST]", "<think>")

@@ -28,7 +28,8 @@ from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import Tokenizer, TokenLimit
 from saltern.text.vision.registry import check_processor, load_processor
 from tests.media import samples
-from tests.tiny_vision import IMAGE_TOKEN, SMOLVLM, SMOLVLM2, edit_json
+from tests.tiny import edit_json
+from tests.tiny_vision import IMAGE_TOKEN, SMOLVLM, SMOLVLM2
 from tests.vision.parts import colour, image, png, text, user, video
 
 SHAPE = MediaShape(modalities=("image", "video"), tile_bytes=512 * 512 * 3, tile_tokens=64)
