@@ -121,6 +121,7 @@ def _announce(directory: Directory, url: str, grpc_port: int | None) -> None:
     logger.info(
         f"saltern {__version__} serves {model.name} at {url} {grpc}"
         f"({compute}, threads {info.threads}, context {info.max_model_len}, "
-        f"{quantization}memory: weights {format_size(info.weight_bytes)}{cache})",
+        f"{quantization}memory: weights {format_size(info.weight_bytes)}{cache}). "
+        f"The console is at {url}/",
         extra={"fields": {"url": url} | ({"grpc_port": grpc_port} if grpc else {})},
     )
