@@ -58,7 +58,7 @@ def _announce(server: "RoutedServer", url: str) -> None:
     nodes = server.engine.nodes.nodes()
     logger.info(
         f"saltern {__version__} routes {server.name or 'no model yet'} at {url} "
-        f"(engines up: {sum(node.up for node in nodes)} of {len(nodes)})",
+        f"(engines up: {sum(node.up for node in nodes)} of {len(nodes)}). The console is at {url}/",
         extra={"fields": {"url": url}},
     )
 
