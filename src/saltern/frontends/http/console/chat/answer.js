@@ -126,12 +126,13 @@ export class Answer {
   }
 
   #viewSwitch() {
-    const button = iconButton("bars", "Show as tokens", () => {
+    const onclick = () => {
       this.#asTokens = !this.#asTokens;
       button.ariaPressed = String(this.#asTokens);
       this.#legend.hidden = !this.#asTokens;
       this.#draw();
-    });
+    };
+    const button = h("button", { type: "button", class: "button quiet", onclick }, "Tokens");
     button.ariaPressed = "true";
     return button;
   }

@@ -138,7 +138,7 @@ class Chat {
   #toggleSettings() {
     const { element } = this.#settings;
     this.#showSettings(element.hidden);
-    (element.hidden ? this.#settingsButton : element.querySelector("button")).focus();
+    (element.hidden ? this.#settingsButton : element.querySelector(".square")).focus();
   }
 
   #showSettings(shown) {

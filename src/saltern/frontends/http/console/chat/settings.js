@@ -41,21 +41,26 @@ export class Settings {
       { class: "stack", oninput: (event) => this.#changed(event.target) },
       field("Model", this.#models),
       field("System prompt", h("textarea", { name: "system", rows: 3, placeholder: "default" })),
-      h("div", { class: "numbers" }, Object.entries(NUMBERS).map(number)),
-      server.thinks && field("Thinking", thinkingSelect()),
       h(
         "label",
         { class: "check" },
         h("input", { type: "checkbox", name: "logprobs" }),
         "Token probabilities",
       ),
+      h("div", { class: "numbers" }, Object.entries(NUMBERS).map(number)),
+      server.thinks && field("Thinking", thinkingSelect()),
       h("p", { class: "muted small" }, "An empty field takes the model's default."),
-      h("button", { type: "button", class: "button", onclick: () => this.#reset() }, "Reset"),
     );
     this.element = h(
       "aside",
       { id: "settings", class: "settings", "aria-label": "Settings" },
-      h("header", null, h("h2", null, "Settings"), iconButton("close", "Close settings", close)),
+      h(
+        "header",
+        null,
+        h("h2", null, "Settings"),
+        h("button", { class: "button quiet", onclick: () => this.#reset() }, "Reset"),
+        iconButton("close", "Close settings", close),
+      ),
       this.#form,
     );
     this.#restore();

@@ -42,7 +42,7 @@ export function showSnippets(request, keyNeeded) {
 function curl(request, keyNeeded) {
   const url = new URL("v1/chat/completions", ROOT).href.replaceAll("'", "%27");
   return [
-    `curl '${url}' \\`,
+    `curl -sS '${url}' \\`,
     ...(keyNeeded ? [`  -H "Authorization: Bearer $${KEY_VARIABLE}" \\`] : []),
     "  -H 'Content-Type: application/json' \\",
     "  --data-binary @- <<'JSON'",

@@ -19,7 +19,6 @@ export function tokenLegend() {
 export class TokenView {
   element = h("div", {
     class: "tokens",
-    dir: "auto",
     role: "group",
     "aria-label": "Tokens. The arrow keys show the alternatives of each.",
     onpointerover: (event) => this.#explain(event.target),

@@ -19,16 +19,14 @@ const ROUTES = {
 export function welcome(server, send) {
   const example = (text) =>
     h("button", { class: "card", onclick: () => send({ text, images: [] }) }, text);
-  const facts = [
-    `${server.max_model_len.toLocaleString("en")} tokens of context`,
-    server.modalities.includes("image") ? "text and images" : "text",
-  ];
+  const inputs = server.modalities.includes("image") ? "text and images" : "text";
+  const context = server.max_model_len.toLocaleString("en");
   return h(
     "section",
     { class: "empty welcome" },
     h("img", { src: new URL("console/logo.svg", ROOT), alt: "", width: 40, height: 40 }),
     h("h2", null, server.model),
-    h("p", null, facts.join(" · ")),
+    h("p", null, `Takes ${inputs}, in a context of ${context} tokens.`),
     h("div", { class: "examples" }, EXAMPLES.map(example)),
     h("p", { class: "small" }, "OpenAI's clients connect to ", address("v1")),
   );

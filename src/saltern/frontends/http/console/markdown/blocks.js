@@ -68,7 +68,7 @@ export class Blocks {
     } else if (inLeaf() === "table") {
       this.#put(this.#leaf.body, tableRow("td", content, this.#leaf.columns));
     } else {
-      const element = this.#put(this.#closeTo(depth), h("p", { dir: "auto" }));
+      const element = this.#put(this.#closeTo(depth), h("p"));
       this.#leaf = { kind: "paragraph", element, earlier: "", last: content.trimEnd() };
     }
   }
@@ -201,5 +201,5 @@ function isRule(content) {
 
 /** The page's own headings have the first two levels. */
 function heading(level, text) {
-  return h(`h${Math.min(level + 2, 6)}`, { dir: "auto" }, renderInline(text));
+  return h(`h${Math.min(level + 2, 6)}`, null, renderInline(text));
 }

@@ -20,7 +20,8 @@ async function copy(text, button) {
     return true;
   } catch {
     // Plain HTTP has no clipboard API. Beside the button, since a dialog makes the rest inert.
-    const field = h("textarea", { class: "unseen", readonly: true });
+    const style = { "white-space": "pre" }; // or indentation would not be copied
+    const field = h("textarea", { class: "unseen", readonly: true, style });
     field.value = text;
     button.after(field);
     field.focus({ preventScroll: true });

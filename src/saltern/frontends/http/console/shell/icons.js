@@ -1,7 +1,6 @@
 import { h, svg } from "./dom.js";
 
 const PATHS = {
-  bars: "M5 6h14M5 12h9M5 18h4",
   check: "M5 12.5l4.5 4.5L19 7.5",
   close: "M6 6l12 12M18 6L6 18",
   code: "M8.5 7l-5 5 5 5M15.5 7l5 5-5 5",
