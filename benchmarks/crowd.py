@@ -126,9 +126,10 @@ def run_crowd(server: Server, size: int, *, seed: int = 0, longest_stay_s: float
 def warm_up(server: Server) -> None:
     """Use every slot and every KV block once, since memory is taken when it is first touched."""
     server.ask("/v1/chat/completions", {"messages": _question(0), "max_tokens": 1})
-    load, slots = server.ask("/load"), server.ask("/server_info")["max_num_seqs"]
-    length = load["total_kv_blocks"] * load["kv_block_size"] // slots
-    for tokens in (length, 1):
+    load, info = server.ask("/load"), server.ask("/server_info")
+    slots, longest = info["max_num_seqs"], info["options"]["max_model_len"] - _NEW_TOKENS
+    share = load["total_kv_blocks"] * load["kv_block_size"] // slots
+    for tokens in (min(share, longest), 1):
         prompts = [[100 + number] * tokens for number in range(slots)]
         server.ask("/v1/completions", {"prompt": prompts, "max_tokens": _NEW_TOKENS})
 

@@ -43,7 +43,8 @@ def common_parser(
 
 def exit_with(main: Callable[[], int | None], *expected: type[Exception]) -> NoReturn:
     """Exit with the status that `main` returns. Expected errors, and ours, get one line."""
+    errors: tuple[type[Exception], ...] = (SalternError, *expected)
     try:
         sys.exit(main())
-    except (SalternError, *expected) as error:
+    except errors as error:
         sys.exit(f"error: {error}")

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import openvino_peer
-from benchmarks.peers import llama_cpp, vllm_peer
+from benchmarks.peers import llama_cpp, openvino_peer, vllm_peer
 from benchmarks.peers.gguf_export import gguf_file
 from benchmarks.peers.piped import piped
 from benchmarks.shared.process import running, serve_on_cpu

@@ -59,7 +59,9 @@ def worker_command(model: str, bits: int, threads: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.openvino_peer", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.peers.openvino_peer", description=__doc__
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
     parser.add_argument("--bits", nargs="+", type=int, choices=list(FORMATS), default=list(FORMATS))
     arguments = parser.parse_args()
