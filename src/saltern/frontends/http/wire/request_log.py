@@ -70,7 +70,8 @@ class RequestLog:
 
 
 def _log_request(scope: Scope, status: int, duration_s: float, fields: Fields) -> None:
-    level = logging.DEBUG if scope["method"] == "GET" and scope["path"] in PROBES else logging.INFO
+    routine = scope["path"] in PROBES or scope["path"].startswith(("/console/", "/console.json"))
+    level = logging.DEBUG if scope["method"] == "GET" and routine else logging.INFO
     if not logger.isEnabledFor(level):
         return
     # Never the query string, where some clients put their key.
