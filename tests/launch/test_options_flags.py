@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from saltern import InvalidOption
+from saltern import InvalidOption, __version__
 from saltern.launch.cli.help import command_help, overview
 from saltern.launch.cli.reading import read_command
 from saltern.launch.options.commands import COMMANDS
@@ -99,6 +99,16 @@ def test_aliases_and_answers_name_real_options():
         ("serve --api-kye=hush", "Did you mean --api-key?"),
         ("serve --api-key -hush", "write --api-key=VALUE"),
         ("serve '--api-key hush'", "must be two words"),
+        ("serve --api-key:hush", "must be two words"),
+        ("'serve a/b --api-key hush'", "must be separate words"),
+        ("'--api-key hush' serve", "Options follow a command"),
+        ("SALTERN_API_KEY=hush serve", "SALTERN_API_KEY is not a command"),
+        ("serve 'm --api-key hush'", "MODEL (--model) has a key's option run into"),
+        ("serve '--served-model-name=a --admin-key=hush'", "run into"),
+        ("serve \N{EM DASH}api-key=hush", "run into"),
+        ("serve --allowed-origins * ' --api-key=hush'", "run into"),
+        ("serve --apikey -hush", "Did you mean --api-key?"),
+        ("serve --hf-token -hush", "HF_TOKEN"),
         ("serve m --api-key hush hush2", "too many arguments"),
         ("serve m --api-keys hush hush2", "--tenants"),
         ("serve --hf-token hush", "HF_TOKEN"),
@@ -116,6 +126,25 @@ def test_arguments_may_stand_anywhere_or_be_flags():
 
     assert read("batch m --threads 2 in --threads 1 -- -out") == expected
     assert read("batch -i in -o=-out --model m -t 1") == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("serve --max-model-len 32_768", 32768),
+        ("serve --api-key -123", "-123"),
+        ("serve --api-key=-h", "-h"),
+        ("serve --chat-template '-x=1 {{ y }}'", "-x=1 {{ y }}"),
+        ("chat --system 'Explain --api-key KEY.'", "Explain --api-key KEY."),
+        ("serve 'my api-key model'", "my api-key model"),
+    ],
+)
+def test_an_odd_value_is_taken_as_written(line, value):
+    assert list(read(line).values()) == [value]
+
+
+def test_the_version_is_shown_whatever_follows():
+    assert saltern("--version", "serve").stdout == f"saltern {__version__}\n"
 
 
 def test_every_fault_is_reported_at_once():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from saltern.contracts.errors import InvalidOption
 from saltern.contracts.options import EngineOptions, ModelOptions
-from saltern.launch.cli.flags import split
+from saltern.launch.cli.flags import first_word, split
 from saltern.launch.cli.help import usage
 from saltern.launch.options.commands import COMMANDS, Command, names_in
 from saltern.launch.options.given import Given, closest
@@ -28,10 +28,13 @@ class UsageError(InvalidOption):
 def find_command(word: str) -> Command:
     if word in COMMANDS:
         return COMMANDS[word]
+    word = first_word(word)
+    if word in COMMANDS:
+        raise UsageError(f"{word} and what follows it must be separate words.")
     if word.startswith("-"):
         flag = closest(word, ("--help", "--version"))
         advice = f"Did you mean {flag}?" if flag else "Options follow a command: saltern serve ..."
-        raise UsageError(f"{word.partition('=')[0]} is not a command. {advice}")
+        raise UsageError(f"{word} is not a command. {advice}")
     meant = _THEIR_COMMANDS.get(word) or closest(word, COMMANDS, 0.6)
     if "/" in word or word.endswith(".gguf"):
         meant = f"serve {word}"

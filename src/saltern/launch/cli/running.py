@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _asked_for(words: list[str]) -> str | None:
     """The help or the version. A broken variable or file does not stand in their way."""
     flags = set(takewhile("--".__ne__, words))
-    if words == ["--version"]:
+    if words[:1] == ["--version"]:
         return f"saltern {saltern.__version__}"
     if words and words[0] != "help" and not flags & (_HELP | _HELP_ALL):
         return None

@@ -32,7 +32,10 @@ _TRUTH = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
-_COUNT = re.compile(r"([+-]?\d{1,30})([kK]?)", re.ASCII)
+_COUNT = re.compile(r"([+-]?\d(?:_?\d){0,29})([kK]?)", re.ASCII)
+_KEY = r"(?:api|admin|engine|fleet|proxy)[-_]?keys?"
+_RUN_IN_KEY = re.compile(rf"(?:^|\s)(?:[-\u2010-\u2015]+{_KEY}[\s=:]|(?:saltern_)?{_KEY}[=:])")
+_PROSE = ("system", "chat_template")
 
 
 def guards(option: Option) -> bool:
@@ -65,6 +68,8 @@ def value_of(option: Option, given: Given) -> object:
     kind, value = option.kind, given.value
     if value in (None, "") and guards(option) and given.origin != "keyword":
         raise ValueError("is empty. Give it a value, or remove it")
+    if option.name not in _PROSE and _holds_a_key(value):
+        raise ValueError("has a key's option run into its value. Check quotes, dashes and indents")
     if isinstance(value, list) and not isinstance(kind, Several):
         if len(value) != 1:
             advice = ". For several keys, use --tenants" if option.name == "api_key" else ""
@@ -84,6 +89,12 @@ def value_of(option: Option, given: Given) -> object:
         return kind.check(value)
     except ValueError as error:
         raise ValueError(_explained(kind, value, str(error), given)) from None
+
+
+def _holds_a_key(value: object) -> bool:
+    """Taken as part of another value, a key would guard nothing, and be shown with that value."""
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, str) and _RUN_IN_KEY.search(item.lower()) for item in items)
 
 
 def _parsed(kind: Kind, value: object, given: Given) -> object:
