@@ -10,7 +10,9 @@ RENDER = """async ([texts, size]) => {
   const { Markdown } = await import("./console/markdown/markdown.js");
   return texts.map((text) => {
     const markdown = new Markdown();
-    for (let at = 0; size && at < text.length; at += size) markdown.append(text.slice(at, at + size));
+    for (let at = 0; size && at < text.length; at += size) {
+      markdown.append(text.slice(at, at + size));
+    }
     markdown.append(size ? "" : text, { last: true });
     for (const caption of markdown.element.querySelectorAll("figcaption")) caption.remove();
     return markdown.element.innerHTML;

@@ -52,7 +52,7 @@ function place() {
   const [mark, { width, height }] = [anchor.getBoundingClientRect(), card.getBoundingClientRect()];
   const below = mark.bottom + MARGIN_PX;
   const top = below + height < innerHeight ? below : mark.top - MARGIN_PX - height;
-  const left = Math.min(mark.left, innerWidth - width - MARGIN_PX);
+  const left = Math.min(mark.left, anchor.parentNode.getBoundingClientRect().right - width);
   card.style.translate = `${Math.max(MARGIN_PX, left)}px ${Math.max(MARGIN_PX, top)}px`;
 }
 
@@ -62,7 +62,7 @@ function dismiss(event) {
   hideAlternatives();
 }
 
-document.body.append(card);
+document.getElementById("main").append(card);
 document.addEventListener("scroll", place, true);
 document.addEventListener("keydown", dismiss, true);
 document.addEventListener("pointerdown", (event) => event.target !== anchor && hideAlternatives());
