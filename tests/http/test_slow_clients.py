@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.contracts.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
 from saltern.frontends.allowance import MAX_HELD_BYTES
 from saltern.frontends.http import ServerContext
 from saltern.frontends.http.gate import Gate
-from saltern.frontends.http.protocol import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
+from saltern.frontends.http.protocol import MAX_PIPELINED_REQUESTS
 from tests.http.serving import COMPLETIONS, refusal, run_app, serve, strict_json, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"

@@ -1,5 +1,6 @@
 """The limits on a request. All but the last are checked before any work starts."""
 
+MAX_HEAD_BYTES = 64 * 1024  # HTTP's request line and headers, or gRPC's metadata
 MAX_BODY_BYTES = 64 * 1024 * 1024
 MAX_JSON_DEPTH = 128
 MAX_CHOICES = 128

@@ -16,7 +16,7 @@ from saltern.contracts.errors import SalternError
 from saltern.frontends.batch_files.index import Entry, Index
 from saltern.frontends.batch_files.models import Models
 from saltern.frontends.batch_files.output_file import OutputFile
-from saltern.frontends.http.wire.errors import quote
+from saltern.frontends.wording import quote
 
 _VERSION = "1"
 _ID = re.compile(r"batch_req_v(\d+)_(\w+)")

@@ -9,8 +9,8 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest, SalternError
 from saltern.contracts.limits import MAX_BODY_BYTES
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.json_text import Outline
+from saltern.frontends.wording import quote
 
 ROUTES = (
     "/v1/chat/completions",

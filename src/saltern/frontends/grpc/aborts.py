@@ -28,9 +28,9 @@ from saltern.contracts.openengine.sessions import read_session
 from saltern.contracts.operating.control import Command
 from saltern.contracts.operating.management import AbortRequests
 from saltern.contracts.state.holds import any_tenant_key, session_key
+from saltern.frontends.context import ServerContext
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import Refusal
-from saltern.frontends.http.context import ServerContext
 
 REMEMBERED = 65536
 

@@ -8,8 +8,8 @@ from saltern.contracts.openengine import schema
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import check_model
-from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import respelled
 
 _SPELLINGS = {
     "lora_id": "adapter.lora_id",

@@ -16,11 +16,11 @@ from grpc import StatusCode
 from saltern.contracts.errors import InvalidRequest, Overloaded, SalternError
 from saltern.contracts.openengine import schema
 from saltern.frontends.callers.keys import Caller
+from saltern.frontends.callers.loopback import is_loopback
+from saltern.frontends.context import ServerContext
 from saltern.frontends.grpc.errors import Refusal, sendable, status_of
 from saltern.frontends.grpc.uploads import Uploads
-from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.wire.access import is_loopback
-from saltern.frontends.http.wire.request_log import Fields, log_fault, log_line
+from saltern.frontends.log_lines import Fields, log_fault, log_line
 
 MAX_CONTROL_BYTES = 64 * 1024  # of any request but Generate's
 

@@ -20,9 +20,9 @@ from saltern.contracts.kv_events import (
 )
 from saltern.contracts.openengine import extension, schema
 from saltern.frontends.cache_control import CacheControl
+from saltern.frontends.context import DRAINING
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import error_event
-from saltern.frontends.http.wire.access import DRAINING
 from saltern.frontends.served import ServedModel
 from saltern.frontends.tasks import running
 

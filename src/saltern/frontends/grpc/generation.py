@@ -21,6 +21,7 @@ from saltern.contracts.openengine import extension, schema
 from saltern.contracts.request import ACCEPTED, Delta, Request
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.allowance import MediaAllowance
+from saltern.frontends.context import ServerContext
 from saltern.frontends.grpc.aborts import Aborts
 from saltern.frontends.grpc.adapters import chosen_adapter
 from saltern.frontends.grpc.answer import Answer
@@ -33,7 +34,6 @@ from saltern.frontends.grpc.request import (
     read_order,
     read_priority,
 )
-from saltern.frontends.http.context import ServerContext
 from saltern.frontends.pacing import VALUE_BYTES, TenantWorkers, Workers
 from saltern.frontends.served import Job
 

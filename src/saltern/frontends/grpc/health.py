@@ -9,10 +9,9 @@ from grpc_health.v1 import health_pb2
 from saltern.contracts.client import Health
 from saltern.contracts.errors import Asleep, InvalidRequest
 from saltern.contracts.openengine import schema
+from saltern.frontends.context import DRAINING, ServerContext
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import Refusal, check_model
-from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.wire.access import DRAINING
 
 LOADING = "The model is loading."
 

@@ -16,9 +16,9 @@ from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS, SamplingParams
 from saltern.frontends.grpc.audio import Recording, read_audio
 from saltern.frontends.grpc.errors import Unsupported
 from saltern.frontends.grpc.media import read_media
-from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import respelled
 
 PRIORITY = "openengine-priority"
 _RANK, _ROUTING_KEY = "openengine-target-dp-rank", "openengine-routing-key"

@@ -10,10 +10,11 @@ from typing import Any
 import grpc
 
 from saltern.contracts.errors import EngineError, InvalidOption
-from saltern.contracts.limits import MAX_BODY_BYTES
+from saltern.contracts.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
 from saltern.contracts.openengine import schema
 from saltern.contracts.option_kinds import Endpoint
 from saltern.frontends.adapters import Adapters
+from saltern.frontends.context import DRAINING, ServerContext
 from saltern.frontends.grpc import events, reflection
 from saltern.frontends.grpc.aborts import Aborts, Recent
 from saltern.frontends.grpc.adapters import Loras
@@ -22,9 +23,6 @@ from saltern.frontends.grpc.control import Control
 from saltern.frontends.grpc.generation import Generation
 from saltern.frontends.grpc.health import LOADING, HealthChecks
 from saltern.frontends.grpc.uploads import Uploads
-from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.protocol import MAX_HEAD_BYTES
-from saltern.frontends.http.wire.access import DRAINING
 
 Method = Callable[[Call], Awaitable[None]]
 

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, FastAPI, Request, Response
 
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.routes.adapters import adapters_router
 from saltern.frontends.http.routes.anthropic import anthropic_router
 from saltern.frontends.http.routes.audio import audio_router
@@ -22,12 +22,13 @@ from saltern.frontends.http.routes.status import installed_version, status_route
 from saltern.frontends.http.routes.tokens import tokens_router
 from saltern.frontends.http.wire.access import require_api_key
 from saltern.frontends.http.wire.cors import CrossOrigin
-from saltern.frontends.http.wire.errors import HttpError, error_response, quote
+from saltern.frontends.http.wire.errors import HttpError, error_response
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.request_log import RequestLog
 from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.pacing import Paced
+from saltern.frontends.wording import quote
 
 
 def create_openai_router(context: ServerContext) -> APIRouter:

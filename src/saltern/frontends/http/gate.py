@@ -11,8 +11,8 @@ from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from saltern.contracts.client import Health
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.app import create_app
-from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.routes.console import console_files_router, is_console_file
 from saltern.frontends.http.routes.status import health_response
 from saltern.frontends.http.wire.cors import CrossOrigin

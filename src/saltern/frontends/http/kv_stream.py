@@ -12,9 +12,8 @@ from fastapi.responses import StreamingResponse
 from saltern.contracts.client import EngineInfo
 from saltern.contracts.kv_events import Cursor, EventPage, KvEvent
 from saltern.frontends.cache_control import CacheControl
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import DRAINING, ServerContext
 from saltern.frontends.http.protocol import Link, link_of
-from saltern.frontends.http.wire.access import DRAINING
 from saltern.frontends.http.wire.errors import unavailable
 from saltern.frontends.http.wire.replies import event
 from saltern.frontends.http.wire.streams import Events, EventStream, interleave

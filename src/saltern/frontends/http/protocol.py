@@ -12,10 +12,10 @@ from typing import Any, cast
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from saltern.contracts.limits import MAX_HEAD_BYTES
 from saltern.frontends.http.wire.errors import HttpError, error_response
 from saltern.frontends.pacing import PROBES, in_turn, note_arrival
 
-MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED_REQUESTS = 64
 
 _CHECKS_PER_TIMEOUT = 4

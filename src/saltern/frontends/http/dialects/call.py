@@ -8,8 +8,9 @@ from saltern.contracts.adapters import Adapter
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.http.wire.body import Body, described
-from saltern.frontends.http.wire.errors import HttpError, quote
+from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import quote
 
 _Handle = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 

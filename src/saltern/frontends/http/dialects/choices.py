@@ -7,16 +7,16 @@ from typing import Any, Protocol, TypeVar
 from fastapi import Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.fields import GenerationFields, StreamOptions
 from saltern.frontends.http.dialects.generation import Part, Stamp, answer
 from saltern.frontends.http.dialects.migration import held_fields
 from saltern.frontends.http.dialects.usage import Usage
-from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import event
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import respelled
 
 Fields = TypeVar("Fields", bound=GenerationFields)
 

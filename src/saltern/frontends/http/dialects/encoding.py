@@ -13,8 +13,8 @@ from pydantic import Field
 from saltern.contracts.encoding import EncodeRequest
 from saltern.contracts.limits import MAX_PRIORITY, MIN_PRIORITY
 from saltern.contracts.tenancy import Namespace
+from saltern.frontends.context import ServerContext
 from saltern.frontends.encoding import Rows, ServedEncoder
-from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, check_model
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.body import Unsupported

@@ -13,10 +13,10 @@ from saltern.frontends.http.dialects.call import CallFields
 from saltern.frontends.http.dialects.migration import MigrationFields
 from saltern.frontends.http.dialects.structured import StructuredFields
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.streams import UNTIL_DONE, Framing
 from saltern.frontends.prompts.truncation import Side, Truncation
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import quote
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 

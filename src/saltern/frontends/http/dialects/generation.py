@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 from fastapi import Request, Response
 
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields
 from saltern.frontends.http.dialects.media import prepared
 from saltern.frontends.http.dialects.migration import migrated

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.grammar.structured import StructuredOutputs
 from saltern.frontends.http.wire.body import Body, Items, described
-from saltern.frontends.http.wire.errors import quote
+from saltern.frontends.wording import quote
 
 _Schema = Annotated[dict[str, Any] | str | bool, described("a JSON schema, or its text")]
 

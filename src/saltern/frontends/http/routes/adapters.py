@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, documented
 from saltern.frontends.http.wire.intake import Intake

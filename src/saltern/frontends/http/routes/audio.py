@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, WithJsonSchema
 
 from saltern.contracts.errors import EngineError, InvalidRequest
 from saltern.contracts.sampling import SamplingParams
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, check_model
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.access import has_foreign_origin, require_service

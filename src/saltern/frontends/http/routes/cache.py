@@ -11,19 +11,19 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.operating.cache_commands import Truncate
 from saltern.contracts.tenancy import Namespace
 from saltern.frontends.cache_control import CacheControl
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import check_model, choose_model
 from saltern.frontends.http.dialects.media import prepared
 from saltern.frontends.http.dialects.template_fields import Messages, TemplateFields
 from saltern.frontends.http.kv_stream import event_list, event_stream
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import quote
 
 # vLLM's. Either value is met: a running request has the bits that starting it over would give,
 # and no cache is external, the disk tier being this server's own.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.choices import answer_with_choices
 from saltern.frontends.http.dialects.fields import GenerationFields, TopCount
 from saltern.frontends.http.dialects.generation import Part
@@ -15,12 +15,12 @@ from saltern.frontends.http.dialects.media import ImageDataFields
 from saltern.frontends.http.dialects.template_fields import Messages, TemplateFields
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Items, Unsupported, described, documented
-from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.outputs import CompletionOutput, RequestOutput
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import respelled
 from saltern.text.messages import read_messages
 from saltern.text.parsers.events import CallArguments, CallStart, Event, Reasoning, Text
 

@@ -8,7 +8,7 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS
 from saltern.contracts.sampling import PLAIN_PROMPT_MAX_TOKENS
 from saltern.contracts.unicode import well_formed
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.choices import answer_with_choices
 from saltern.frontends.http.dialects.fields import GenerationFields, TopCount
 from saltern.frontends.http.dialects.generation import Part

@@ -10,12 +10,13 @@ from importlib.resources.abc import Traversable
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.client import KIND_NAMES
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.routes.status import installed_version
 from saltern.frontends.http.wire.access import require_api_key
-from saltern.frontends.http.wire.errors import HttpError, quote
+from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.wording import quote
 
 _FOLDER = "/console/"
 # Not `mimetypes`, which follows the machine's own tables: a browser refuses a mistyped module.

@@ -15,14 +15,14 @@ from saltern.contracts.handoff import (
     GetAddress,
     NameSession,
 )
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.migration import EngineId, SessionId, TransferProtocol
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.wording import quote
 
 _SUCCESS = _TCP = 1
 

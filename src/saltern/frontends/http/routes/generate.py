@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.fields import SamplingFields, TopCount
 from saltern.frontends.http.dialects.generation import Part, Stamp, answer
 from saltern.frontends.http.dialects.logprobs import chosen_pairs, top_pairs
@@ -14,7 +14,6 @@ from saltern.frontends.http.dialects.media import ImageDataFields
 from saltern.frontends.http.dialects.usage import Usage
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Items, Unsupported, documented
-from saltern.frontends.http.wire.errors import respelled
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import event
 from saltern.frontends.http.wire.router import group_router
@@ -22,6 +21,7 @@ from saltern.frontends.http.wire.streams import UNTIL_DONE
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import respelled
 
 DEFAULT_MAX_TOKENS = 128
 

@@ -23,15 +23,15 @@ from saltern.contracts.operating.management import (
 )
 from saltern.contracts.option_kinds import Seconds
 from saltern.contracts.state.holds import any_tenant_key, session_key
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.http.wire.upload import FolderBody, weights_source
 from saltern.frontends.served import ServedModel
+from saltern.frontends.wording import quote
 
 
 class SleepBody(Body):

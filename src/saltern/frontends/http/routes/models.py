@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import no_such_model
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.errors import speaks_anthropic

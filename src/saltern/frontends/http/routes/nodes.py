@@ -8,13 +8,14 @@ from pydantic import Field
 from saltern.contracts.errors import InvalidRequest, SalternError
 from saltern.contracts.handoff import Role
 from saltern.contracts.operating.nodes import INSTANCE_HEADER, ROLE_NUMBERS, NodeStatus, NodeTable
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.wire.access import require_operator
 from saltern.frontends.http.wire.body import Body, Items, documented
-from saltern.frontends.http.wire.errors import HttpError, quote
+from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router
+from saltern.frontends.wording import quote
 
 _ROLES = {number: role for role, number in ROLE_NUMBERS.items()}
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from saltern.contracts.client import ModelKind
 from saltern.contracts.encoding import EncodeRequest
+from saltern.frontends.context import ServerContext
 from saltern.frontends.encoding import Rows, ServedEncoder
-from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.encoding import EncodeFields, answer_with_rows
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Items, Unsupported, described, documented

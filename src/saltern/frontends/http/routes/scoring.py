@@ -8,8 +8,8 @@ from pydantic import Field
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.unicode import well_formed
+from saltern.frontends.context import ServerContext
 from saltern.frontends.encoding import Rows, Scoring, ServedEncoder, Texts
-from saltern.frontends.http.context import ServerContext
 from saltern.frontends.http.dialects.encoding import EncodeFields, answer_with_rows
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented

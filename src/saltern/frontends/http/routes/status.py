@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 from saltern.contracts.client import Health
 from saltern.contracts.errors import EngineError
 from saltern.frontends.callers.keys import Caller
-from saltern.frontends.http.context import ServerContext
-from saltern.frontends.http.wire.access import DRAINING, caller_of, require_api_key
+from saltern.frontends.context import DRAINING, ServerContext
+from saltern.frontends.http.wire.access import caller_of, require_api_key
 from saltern.frontends.http.wire.errors import error_body
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.router import group_router

@@ -11,7 +11,7 @@ from saltern.contracts.errors import InvalidRequest
 from saltern.contracts.limits import MAX_PROMPTS, MAX_TOKENIZED
 from saltern.contracts.sampling import SamplingParams
 from saltern.contracts.sampling_checks import check_token_ids
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import CallFields, choose_model
 from saltern.frontends.http.dialects.generation import group_of
 from saltern.frontends.http.dialects.logprobs import token_name
@@ -20,7 +20,7 @@ from saltern.frontends.http.dialects.template_fields import Messages, TemplateFi
 from saltern.frontends.http.dialects.ticket import Ticket
 from saltern.frontends.http.wire.access import require_service
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described, documented
-from saltern.frontends.http.wire.errors import respelled, unavailable
+from saltern.frontends.http.wire.errors import unavailable
 from saltern.frontends.http.wire.intake import Intake
 from saltern.frontends.http.wire.replies import json_response
 from saltern.frontends.http.wire.request_log import note
@@ -28,6 +28,7 @@ from saltern.frontends.http.wire.router import group_router
 from saltern.frontends.http.wire.streams import while_connected
 from saltern.frontends.outputs import RequestOutput
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import respelled
 from saltern.text.conversation import Conversation
 from saltern.text.tokenizer import TokenLimit
 

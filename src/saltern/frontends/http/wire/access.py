@@ -1,19 +1,17 @@
 """Who may call what: API keys, tenants' keys, the admin key, and web pages from elsewhere."""
 
-import ipaddress
 import re
 from collections.abc import Awaitable, Callable
 
 from fastapi import Request
 
 from saltern.frontends.callers.keys import Caller
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.callers.loopback import is_loopback
+from saltern.frontends.context import DRAINING, ServerContext
 from saltern.frontends.http.wire.errors import HttpError, unavailable
 from saltern.frontends.http.wire.request_log import note
 
 Guard = Callable[[Request], Awaitable[None]]
-
-DRAINING = "The server is shutting down."
 
 _CALLER = "saltern.caller"
 
@@ -77,13 +75,6 @@ def _check_local(request: Request, bound_host: str) -> None:
     foreign_site = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if has_foreign_origin(request) or foreign_site or not is_loopback(host_name):
         raise HttpError(403, "operator routes need --admin-key from another origin or host name")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _identify(request: Request, context: ServerContext) -> Caller:

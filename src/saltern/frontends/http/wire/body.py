@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.http.wire.json_text import parse_object
+from saltern.frontends.wording import quote
 
 # Callers log errors, so no error repeats what these held.
 _PRIVATE = (

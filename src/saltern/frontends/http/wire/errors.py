@@ -1,7 +1,6 @@
 """The shape of an error: OpenAI's with LMDeploy's flat keys beside it, or else Anthropic's."""
 
 import re
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,29 +89,10 @@ def error_response(error: SalternError, scope: Scope) -> Response:
     return json_response(body, status=status, headers=headers)
 
 
-def respelled(error: InvalidRequest, names: Mapping[str, str]) -> InvalidRequest:
-    """The same error, about the field as the caller's dialect names it."""
-    if error.param is None or error.param not in names:
-        return error
-    name = names[error.param]
-    return InvalidRequest(re.sub(rf"\b{error.param}\b", name, str(error)), param=name)
-
-
 def forget_frames(error: SalternError) -> SalternError:
     """A task's error and its frames form a cycle, which would keep the request's body in memory."""
     error.__traceback__ = error.__context__ = None
     return error
-
-
-def quote(value: object) -> str:
-    """A caller's value for a message, short however large the value is."""
-    if isinstance(value, dict):
-        return "an object"  # reprlib would sort all of its keys
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    shortener = reprlib.Repr()
-    shortener.maxlevel, shortener.maxlist, shortener.maxstring = 1, 4, 100
-    return shortener.repr(value)
 
 
 def _sendable(text: str) -> str:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
-from saltern.frontends.http.wire.errors import quote
+from saltern.frontends.wording import quote
 
 FORM = "multipart/form-data"
 MAX_PARTS = 256

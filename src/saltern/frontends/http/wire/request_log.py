@@ -1,10 +1,8 @@
 """Gives each request an id, and one line in the log. No line holds a body's text or a key."""
 
-import json
 import logging
 import re
 import time
-import traceback
 import urllib.parse
 import uuid
 
@@ -12,16 +10,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from saltern.frontends.http.wire.errors import HttpError, error_response
+from saltern.frontends.log_lines import Fields, log_fault, log_line, logger
 from saltern.frontends.pacing import PROBES
-
-logger = logging.getLogger("saltern.requests")
 
 _FIELDS = "saltern.log_fields"
 _CALLERS_ID = re.compile(r"[ -~]{1,128}")
-_PLAIN = re.compile(r"[\w./:%@+-]+", re.ASCII)
 _MAX_PATH_CHARACTERS = 200
-
-Fields = dict[str, str | int | float]
 
 
 def note(scope: Scope, **fields: str | int | float) -> None:
@@ -79,30 +73,3 @@ def _log_request(scope: Scope, status: int, duration_s: float, fields: Fields) -
     if client := scope.get("client"):
         fields["client"] = client[0]
     log_line(level, scope["method"], path, status, duration_s, fields)
-
-
-def log_line(
-    level: int, method: str, path: str, status: int | str, duration_s: float, fields: Fields
-) -> None:
-    line = " ".join(f"{name}={_spelled(value)}" for name, value in fields.items())
-    duration_s = round(duration_s, 3)
-    fields |= {"method": method, "path": path, "status": status, "duration_s": duration_s}
-    logger.log(
-        level, "%s %s %s %.3fs %s", method, path, status, duration_s, line, extra={"fields": fields}
-    )
-
-
-def log_fault(error: Exception, request_id: str) -> None:
-    """Where it happened, but not its message, which may quote a prompt."""
-    logger.error(
-        "%s in request_id=%s\n%s",
-        type(error).__name__,
-        _spelled(request_id),
-        "".join(traceback.format_tb(error.__traceback__)).rstrip(),
-        extra={"fields": {"request_id": request_id}},
-    )
-
-
-def _spelled(value: str | int | float) -> str:
-    """Quoted if need be, so that a caller's text cannot pose as another field."""
-    return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)

@@ -21,9 +21,9 @@ from saltern.frontends.batch_files.output_file import OutputFile
 from saltern.frontends.batch_files.results import Results, Tally
 from saltern.frontends.batch_files.sending import Sender
 from saltern.frontends.batch_files.source import read_lines
-from saltern.frontends.http.wire.errors import quote
 from saltern.frontends.served import ServedModel
 from saltern.frontends.tasks import running
+from saltern.frontends.wording import quote
 from saltern.launch.commands.batch.display import Pace, counted, say
 from saltern.launch.library.llm import LLM
 from saltern.launch.listening.network import occupy_standard_descriptors

@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.call import choose_model
 from saltern.frontends.http.dialects.generation import answer
 from saltern.frontends.http.dialects.media import prepared

@@ -14,9 +14,9 @@ from saltern.frontends.http.dialects.media import ImageDataFields
 from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.anthropic.history import read_history
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described
-from saltern.frontends.http.wire.errors import quote, respelled
 from saltern.frontends.prompts.prompt import Prompt
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import quote, respelled
 from saltern.text.conversation import Conversation
 
 _MESSAGE_SCHEMA = {

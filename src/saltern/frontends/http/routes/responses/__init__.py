@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from saltern.frontends.http.context import ServerContext
+from saltern.frontends.context import ServerContext
 from saltern.frontends.http.dialects.generation import answer
 from saltern.frontends.http.routes.responses.body import ResponseBody
 from saltern.frontends.http.routes.responses.reply import ResponseReply

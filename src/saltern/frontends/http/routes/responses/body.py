@@ -12,8 +12,8 @@ from saltern.frontends.http.dialects.fields import TopCount
 from saltern.frontends.http.dialects.single import SingleReplyFields
 from saltern.frontends.http.routes.responses.history import read_history
 from saltern.frontends.http.wire.body import Body, Items, Unsupported, described
-from saltern.frontends.http.wire.errors import quote, respelled
 from saltern.frontends.served import Job, ServedModel
+from saltern.frontends.wording import quote, respelled
 from saltern.text.conversation import Conversation
 
 _ITEM_SCHEMA = {

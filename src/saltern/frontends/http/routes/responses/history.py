@@ -5,7 +5,7 @@ from typing import Any
 
 from saltern.contracts.errors import InvalidRequest
 from saltern.frontends.http.dialects.turns import Piece, Turn, open_turn
-from saltern.frontends.http.wire.errors import quote
+from saltern.frontends.wording import quote
 from saltern.text.vision.parts import names_media, read_part
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")

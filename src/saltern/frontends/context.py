@@ -1,4 +1,4 @@
-"""Everything that one server's routes share."""
+"""Everything that one server's routes and gRPC calls share."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,8 @@ from saltern.contracts.option_kinds import Origins, Seconds
 from saltern.frontends.callers.keys import Keyring, TenantTable
 from saltern.frontends.callers.tenants_file import TenantsFile
 from saltern.frontends.served import ServedModel
+
+DRAINING = "The server is shutting down."
 
 
 @dataclass(frozen=True, kw_only=True)
