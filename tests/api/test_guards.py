@@ -21,7 +21,8 @@ def check(command, folder):
 
 def write_package(package, layer, source):
     layers = tomllib.loads(SETTINGS)["tool"]["importlinter"]["contracts"][0]["layers"]
-    for name in sorted({*layers, layer, "backends/torch"}):
+    protocols = ("frontends/http", "frontends/grpc", "frontends/dynamo")
+    for name in sorted({*layers, *protocols, layer, "backends/torch"}):
         (package / name).mkdir(parents=True)
         (package / name / "__init__.py").touch()
     (package / "__init__.py").write_text(f"from {package.name}.launch import LLM\n")
@@ -59,6 +60,7 @@ def test_private_access_has_no_exceptions(tmp_path, source, allowed):
         ("frontends", "def late():\n    import sample.engine", False),
         ("frontends", "import sample.backends", False),
         ("frontends", "from sample import LLM", False),
+        ("frontends/grpc", "import sample.frontends.http", False),
         ("text", "import sample.models", False),
         ("contracts", "import sample.formats", False),
         ("engine", "import sample.text", False),
