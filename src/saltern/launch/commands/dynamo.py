@@ -1,6 +1,7 @@
 """`saltern dynamo`: this process is Dynamo's worker, and supervises the engine's."""
 
 import asyncio
+import atexit
 import importlib
 import logging
 import os
@@ -65,6 +66,10 @@ def dynamo(
         process_options=process_options,
         progress=log_progress,
     )
+    # Dynamo's threads outlive its shutdown, and may crash an interpreter that is being taken apart.
+    # Hooks run last to first, so Dynamo's own still runs before this one.
+    status = 1
+    atexit.register(lambda: os._exit(status))
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
             _load_runtime(server_options)
@@ -84,7 +89,8 @@ def dynamo(
                 hosted.wait()
     finally:
         logging.shutdown()  # an error's reason is the last line
-    return 0
+    status = 0
+    return status
 
 
 def _on_stop_signals(handler: Callable[..., object] | signal.Handlers) -> None:
