@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from saltern.contracts.options import EngineOptions, ModelOptions
@@ -47,15 +47,20 @@ def errors(path: Path) -> list[tuple]:
     )
 
 
-def run(served, source: Path, target: Path, model=NAME, **options):
-    """`served` is None where no request may be left to run."""
+@contextmanager
+def opened(source: Path, target: Path, model=NAME, **options):
     options = {"served_model_name": NAME} | options
     models = Models(model, ModelOptions.pick(options), EngineOptions.pick(options))
     with closing(Index(models)) as index, source.open("rb") as stream:
         index.fill(read_lines(stream, source.name))
         with closing(OutputFile(str(target))) as file:
-            results = Results(file, index, models)
-            results.begin()
-            if index.needs_model():
-                asyncio.run(Sender(served, index, results).run())
+            yield index, Results(file, index, models)
+
+
+def run(served, source: Path, target: Path, model=NAME, **options):
+    """`served` is None where no request may be left to run."""
+    with opened(source, target, model, **options) as (index, results):
+        results.begin()
+        if index.needs_model():
+            asyncio.run(Sender(served, index, results).run())
     return results.tally

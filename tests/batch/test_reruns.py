@@ -7,7 +7,7 @@ import pytest
 
 from saltern.contracts.errors import SalternError
 from saltern.frontends.batch_files.output_file import OutputFile
-from tests.batch.files import bodies, errors, line, records, run, write
+from tests.batch.files import bodies, errors, line, opened, records, run, write
 
 LINES = [line("a"), "oops", line("é"), line("a"), "oops", line("c", top_p=7), line("d")]
 ERRORS = [
@@ -118,3 +118,30 @@ def test_an_output_that_cannot_be_read_back_is_refused(source, tmp_path):
     for target in ("-", tmp_path / "pipe", tmp_path):
         with pytest.raises(SalternError, match="must be a regular file"):
             run(None, write(source, LINES), target)
+
+
+def test_a_template_is_known_by_its_text(served, source, target, tmp_path):
+    template = write(tmp_path / "chat.jinja", ["{{ messages }}"])
+    run(served, write(source, [line("a")]), target, chat_template=str(template))
+    moved = template.rename(tmp_path / "moved.jinja")
+    assert run(None, source, target, chat_template=str(moved)).earlier == 1
+    with pytest.raises(SalternError, match="options that change answers"):
+        run(None, source, target, chat_template=str(write(template, ["{{ tools }}"])))
+
+
+@pytest.mark.parametrize("changed", ["base", "adapted"])
+def test_new_weights_at_an_old_path_are_noticed(served, adapters, source, target, changed):
+    def others():
+        with opened(source, target, lora_modules=adapters) as (_, results):
+            return results.other_fingerprints(served)
+
+    lines = [line("base"), line("adapted", model="pirate")]
+    run(served, write(source, lines), target, lora_modules=adapters)
+    hello = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    write(source, [*lines, line("without one", "/v1/messages", **hello)])
+    run(served, source, target, lora_modules=adapters)
+    assert others() == []
+
+    now = bodies(target)[changed]["system_fingerprint"]
+    target.write_text(target.read_text().replace(f'"{now}"', f'"{now[:-1]}z"'))
+    assert others() == [f"{now[:-1]}z"]

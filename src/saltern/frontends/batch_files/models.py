@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from saltern.contracts.options import EngineOptions, ModelOptions
@@ -41,6 +42,7 @@ class Models:
         self.replaced: list[str] = []  # the first few of the other names that lines gave
         self._own_names = (model, self.name)
         options = model_options.public() | engine_options.public()
+        options["chat_template"] = _contents(model_options.chat_template)
         identity = [_anchored(model), *(options[name] for name in _IDENTITY)]
         self._stamps: dict[str | None, str] = {None: _stamp(identity)}
         for name, path in engine_options.lora_modules or ():
@@ -71,6 +73,14 @@ def _anchored(name: str) -> str:
     """A hub id as it is, and a path however it was spelled."""
     path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     return os.path.normpath(Path(path).absolute()) if os.access(path, os.F_OK) else name
+
+
+def _contents(template: str | None) -> str | None:
+    """A file is known by what it holds, since no fingerprint would show an edit."""
+    with suppress(OSError):  # it is the text itself, or loading the model reports it
+        if template is not None and Path(template).is_file():
+            return Path(template).read_text("utf-8", errors="backslashreplace")
+    return template
 
 
 def _stamp(facts: object) -> str:

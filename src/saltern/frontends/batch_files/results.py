@@ -13,9 +13,12 @@ from typing import Annotated, NoReturn
 import msgspec
 
 from saltern.contracts.errors import SalternError
+from saltern.frontends.adapters import Adapters
 from saltern.frontends.batch_files.index import Entry, Index
 from saltern.frontends.batch_files.models import Models
 from saltern.frontends.batch_files.output_file import OutputFile
+from saltern.frontends.http.dialects.ticket import system_fingerprint
+from saltern.frontends.served import ServedModel
 from saltern.frontends.wording import quote
 
 _VERSION = "1"
@@ -77,7 +80,7 @@ class Results:
         self.tally = Tally(index.total)
         self.outdated = 0  # error lines
         self._file, self._index, self._models = file, index, models
-        self._last_result: Response | None = None
+        self._fingerprints: set[tuple[str | None, str]] = set()  # earlier ones, with their adapter
         self._torn_at: int | None = None  # a line number
         self._unended = False
         size_bytes = 0
@@ -89,10 +92,14 @@ class Results:
         self._whole_bytes = size_bytes
         self.tally.earlier = self.tally.done
 
-    @property
-    def earlier_fingerprint(self) -> str:
-        """Of the weights and arithmetic behind the last result of an earlier run, if it says."""
-        return _reply(self._last_result).system_fingerprint.partition("+")[0]
+    def other_fingerprints(self, model: ServedModel) -> list[str]:
+        """Those of earlier results whose weights, adapter or arithmetic are not this model's."""
+        adapters = Adapters(model)
+        return sorted(
+            earlier
+            for name, earlier in self._fingerprints
+            if earlier != system_fingerprint(model.info.fingerprint, adapters.named(name))
+        )
 
     def begin(self) -> None:
         """Remove what no longer belongs in the output, and write the errors of bad lines."""
@@ -176,7 +183,8 @@ class Results:
             self._refuse(
                 number, f"came from another model ({model}), or with options that change answers"
             )
-        self._last_result = line.response
+        if fingerprint := _reply(line.response).system_fingerprint:  # some routes give none
+            self._fingerprints.add((entry.adapter, fingerprint))
         return entry
 
     def _still_at_fault(self, line: _Line) -> Entry | None:

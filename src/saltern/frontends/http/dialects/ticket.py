@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fastapi import Request
 
+from saltern.contracts.adapters import Adapter
 from saltern.contracts.errors import SessionInUse
 from saltern.frontends.adapters import Adapters
 from saltern.frontends.http.dialects.call import choose_model
@@ -14,6 +15,11 @@ from saltern.frontends.http.wire.errors import HttpError
 from saltern.frontends.http.wire.request_log import note
 from saltern.frontends.http.wire.router import when_answered
 from saltern.frontends.served import Job, ServedModel
+
+
+def system_fingerprint(of_model: str, adapter: Adapter | None) -> str:
+    """It tells two adapters of one name apart."""
+    return of_model if adapter is None else f"{of_model}+{adapter.digest[:12]}"
 
 
 class Ticket:
@@ -53,10 +59,7 @@ class Ticket:
 
     @property
     def system_fingerprint(self) -> str:
-        """It tells two adapters of one name apart."""
-        if self._adapter is None:
-            return self.fingerprint
-        return f"{self.fingerprint}+{self._adapter.digest[:12]}"
+        return system_fingerprint(self.fingerprint, self._adapter)
 
     def applied_to(self, job: Job) -> Job:
         request = replace(

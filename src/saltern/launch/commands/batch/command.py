@@ -109,10 +109,10 @@ def _announce(results: Results, models: Models) -> None:
 
 
 def _run(model: ServedModel, index: Index, results: Results, stop: _Stop) -> None:
-    if results.earlier_fingerprint not in ("", model.info.fingerprint):
+    if others := results.other_fingerprints(model):
         say(
-            f"Warning: earlier results have the system_fingerprint {results.earlier_fingerprint}, "
-            f"and new ones will have {model.info.fingerprint}: the weights or arithmetic differ."
+            "Warning: the weights, an adapter or the arithmetic have changed since the results "
+            f"with the system_fingerprint {', '.join(others)}. The output will mix old and new."
         )
     results.begin()
     pace = Pace(model, results.tally)
