@@ -1,10 +1,11 @@
 """Shows how far a batch is on standard error: a bar on a terminal, plain lines elsewhere."""
 
 import asyncio
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 from rich import console, progress, table
@@ -37,8 +38,9 @@ class Pace:
 
     async def show(self) -> None:
         """Until it is cancelled."""
-        if sys.stderr is not None and sys.stderr.isatty():
-            with _bar(self._tally) as draw:
+        screen = console.Console(stderr=True)
+        if sys.stderr is not None and sys.stderr.isatty() and screen.is_interactive:
+            with _bar(screen, self._tally) as draw, _logging_above():
                 while True:
                     draw(self._status())
                     await asyncio.sleep(_BAR_EVERY_S)
@@ -74,11 +76,11 @@ class Pace:
 
 
 @contextmanager
-def _bar(tally: Tally) -> Iterator[Callable[[str], None]]:
+def _bar(screen: console.Console, tally: Tally) -> Iterator[Callable[[str], None]]:
     with progress.Progress(
         progress.BarColumn(bar_width=None, table_column=table.Column(ratio=1)),
         progress.TextColumn("{task.description}", markup=False),
-        console=console.Console(stderr=True),
+        console=screen,
         auto_refresh=False,
         expand=True,
         transient=True,  # the summary takes its place
@@ -88,3 +90,14 @@ def _bar(tally: Tally) -> Iterator[Callable[[str], None]]:
         yield lambda status: bar.update(
             task, completed=tally.done, description=status, refresh=True
         )
+
+
+@contextmanager
+def _logging_above() -> Iterator[None]:
+    """A bar replaces `sys.stderr` with a stream that prints above it. Handlers hold the old one."""
+    with ExitStack() as undo:
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, logging.StreamHandler):
+                undo.callback(handler.setStream, handler.stream)
+                handler.setStream(sys.stderr)
+        yield
