@@ -1,6 +1,7 @@
 """`saltern chat` at a real terminal and in a pipe."""
 
 import json
+import logging
 import os
 import shlex
 import subprocess
@@ -13,6 +14,8 @@ import openai
 import pexpect
 import pytest
 
+from saltern.launch.commands.chat.screen import Screen
+from saltern.launch.commands.chat.speaker import Piece
 from tests.launch.commands import SALTERN, serving, wait_for
 
 GREEDY = ("--temperature", 0, "--max-tokens", 12)
@@ -77,7 +80,8 @@ def scripted(*deltas, finish_reason="stop"):
             self.send_response(200)
             self.end_headers()
             for choice in [*({"delta": d} for d in deltas), {"finish_reason": finish_reason}]:
-                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                event = {"choices": [choice], "error": None}
+                self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -133,9 +137,10 @@ def test_a_local_model_goes_on_after_ctrl_c(smol):
 def test_a_full_context_drops_the_oldest_turns(tiny_model):
     with terminal(tiny_model, "--threads", 1, "--temperature", 0, "--max-tokens", 400) as chat:
         assert "400 tokens" in enter(chat, "Two\r")
-        assert "maximum context length" in enter(chat, "long " * 200 + "\r")
+        refusal = enter(chat, "long " * 200 + "\r")
         shown = enter(chat, "Three\r")
 
+    assert "maximum context length" in refusal and "left out" not in refusal
     assert "oldest turns are left out" in shown  # so the refusal had not cost the history
     assert "400 tokens" in shown
 
@@ -186,6 +191,42 @@ def test_an_answer_that_breaks_off_is_an_error():
 
     assert (result.returncode, result.stdout) == (1, b"half\n")
     assert b"broke off" in result.stderr
+
+
+def test_reasoning_alone_is_no_answer():
+    with (
+        scripted({"reasoning": "pondering"}, finish_reason="length") as (address, asked),
+        terminal("any", "--url", address) as chat,
+    ):
+        shown = enter(chat, "a\r")
+        enter(chat, "/retry\r")
+        enter(chat, "b\r")
+
+    assert "pondering" in shown and "length limit before it gave an answer" in shown
+    assert asked == [["a"], ["a"], ["b"]]
+
+
+def test_a_log_line_does_not_run_into_an_answer(monkeypatch):
+    ours, theirs = os.openpty()
+    with os.fdopen(ours, "rb") as shown, os.fdopen(theirs, "w") as tty:
+        monkeypatch.setenv("NO_COLOR", "1")
+        monkeypatch.setattr("sys.stdout", tty)
+        monkeypatch.setattr("sys.stderr", tty)
+        screen, handler = Screen(), logging.StreamHandler(tty)
+        handler.addFilter(screen.make_room)
+        screen.show(Piece("half"))
+        handler.handle(logging.makeLogRecord({"msg": "Restarting."}))
+        assert shown.readline() == b"half\r\n"
+
+
+@pytest.mark.parametrize(("redirection", "cause"), [("<&-", "closed"), (">/dev/full", "No space")])
+def test_a_broken_stream_is_one_line(redirection, cause):
+    with scripted({"content": "ok"}) as (address, _):
+        command = shlex.join([*SALTERN, "chat", "any", "--url", address]) + " " + redirection
+        result = subprocess.run(["sh", "-c", command], input="Hi", capture_output=True, text=True)
+
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert cause in result.stderr
 
 
 def test_a_reader_that_leaves_is_no_error():

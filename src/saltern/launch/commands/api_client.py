@@ -60,7 +60,7 @@ def _events(lines: Iterable[bytes]) -> Iterator[Event]:
         kind, _, data = line.partition(b":")
         if kind == b"data" and data.strip() != b"[DONE]":
             event = dict(json.loads(data))
-            if "error" in event:
+            if event.get("error") is not None:
                 raise ServerError(f"the stream ended in an error: {_reason(data)}")
             yield event
 

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import errno
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ from saltern.contracts.errors import InvalidRequest, SalternError
 from saltern.contracts.limits import MAX_BODY_BYTES
 from saltern.contracts.options import DEFAULT_MODEL, ChatOptions, EngineOptions, ModelOptions
 from saltern.launch.commands.api_client import Target
-from saltern.launch.commands.chat.screen import Screen
+from saltern.launch.commands.chat.screen import Screen, Unwritable
 from saltern.launch.commands.chat.session import Session
 from saltern.launch.commands.chat.speaker import RemoteSpeaker, Speaker
 
@@ -34,8 +35,12 @@ def chat(
     model_options: ModelOptions,
     engine_options: EngineOptions,
 ) -> int:
+    if None in (sys.stdin, sys.stdout, sys.stderr):
+        raise SalternError("Standard input, output or error is closed. Give it /dev/null instead.")
     piped = None if sys.stdin.isatty() else _read_pipe()
     screen = Screen()
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(screen.make_room)
     try:
         with _speaker(model, options, model_options, engine_options) as speaker:
             session = Session(speaker, screen, options.system)
@@ -44,9 +49,11 @@ def chat(
             else:
                 screen.remark(f"Chatting with {speaker.name}. /help lists the keys; Ctrl-D leaves.")
                 _converse(session, screen)
-    except BrokenPipeError:  # as after `| head`. Python would flush again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except Unwritable as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        if error.errno == errno.EPIPE:  # as after `| head`
+            return 128 + signal.SIGPIPE
+        raise SalternError(f"Cannot write the answer: {error.strerror}.") from None
     return 0
 
 

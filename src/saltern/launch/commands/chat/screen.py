@@ -1,5 +1,6 @@
 """Shows a chat. Standard output gets the answers' text alone, and all else goes beside it."""
 
+import logging
 import os
 import re
 import sys
@@ -9,6 +10,10 @@ from saltern.launch.commands.chat.speaker import Piece
 
 # A model must not drive the terminal, not even from the far end of a pipe.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Unwritable(OSError):
+    """What was to be shown has nowhere to go, which ends the chat."""
 
 
 class Screen:
@@ -26,8 +31,14 @@ class Screen:
 
     def end_line(self) -> None:
         if self._unfinished is not None:
-            print(file=self._unfinished, flush=True)
-            self._unfinished = None
+            stream, self._unfinished = self._unfinished, None
+            _put(stream, "\n")
+
+    def make_room(self, record: logging.LogRecord) -> bool:
+        """A filter that gives a log line, from any thread, a line of its own on the terminal."""
+        if self._watched and (stream := self._unfinished) is not None and stream.isatty():
+            _put(sys.stderr, "\n")
+        return True
 
     def warn(self, text: str) -> None:
         self.end_line()
@@ -44,5 +55,12 @@ class Screen:
         if text := _CONTROLS.sub("\ufffd", text.replace("\r", "")):
             self._unfinished = None if text.endswith("\n") else stream
             fitted = text.encode(stream.encoding, "replace").decode(stream.encoding)
-            stream.write(self._faint.format(fitted) if stream is sys.stderr else fitted)
-            stream.flush()
+            _put(stream, self._faint.format(fitted) if stream is sys.stderr else fitted)
+
+
+def _put(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        raise Unwritable(error.errno, error.strerror) from None

@@ -37,8 +37,8 @@ class Session:
         self._turns, self._unanswered = [], None
 
     def _answer(self, question: str, history: list[Turn]) -> None:
-        """The history changes only once an answer has begun, so a refusal loses nothing."""
-        replacing = history is not self._turns
+        """The history changes only once an answer has text, so a refusal loses nothing."""
+        replacing, offered = history is not self._turns, len(history)
         self._unanswered = None if replacing else question
         said: list[str] = []
         try:
@@ -51,11 +51,12 @@ class Session:
                         raise
                 # Half at once, since every cut makes the engine read the rest again.
                 history = history[(len(history) + 1) // 2 :]
-                self._screen.warn("The context is full, so the oldest turns are left out.")
         finally:
             self._screen.end_line()
-            if said:
-                self._turns, self._unanswered = [*history, (question, "".join(said))], None
+            if text := "".join(said):
+                self._turns, self._unanswered = [*history, (question, text)], None
+                if len(history) < offered:
+                    self._screen.warn("The context was full, so the oldest turns are left out.\n")
 
     def _messages(self, history: list[Turn], question: str) -> Messages:
         texts = [*(text for turn in history for text in turn), question]
@@ -73,6 +74,9 @@ class Session:
                 if isinstance(item, Piece):
                     self._screen.show(item)
                 else:
+                    if not any(said):
+                        why = "reached the length limit" if item.cut else "stopped"
+                        self._screen.warn(f"The model {why} before it gave an answer.")
                     self._report(item, first - started, time.perf_counter() - first)
 
     def _report(self, ending: Ending, first_token_s: float, rest_s: float) -> None:
