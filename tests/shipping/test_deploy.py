@@ -56,9 +56,21 @@ def router(tiny_model, tmp_path_factory):
         yield router
 
 
-def test_the_dashboard_names_only_series_and_labels_that_exist(router):
+@pytest.fixture(scope="module")
+def series(router):
     families = text_string_to_metric_families(router.http.get("/metrics", headers=ADMIN).text)
-    series = {each.name: set(each.labels) for family in families for each in family.samples}
+    return {each.name: set(each.labels) for family in families for each in family.samples}
+
+
+def test_the_manual_lists_a_routers_series_and_queries_only_real_ones(series):
+    listed = re.findall(r"saltern_node_\w+", (ROOT / "docs/reference/monitoring.md").read_text())
+    queried = re.findall(r"saltern_\w+", (ROOT / "docs/operations.md").read_text())
+
+    assert set(listed) == {name for name in series if name.startswith("saltern_node_")}
+    assert queried and set(queried) <= set(series)
+
+
+def test_the_dashboard_names_only_series_and_labels_that_exist(series):
     dashboard = json.loads((DEPLOY / "grafana.json").read_text())
     queries = [each["query"] for each in dashboard["templating"]["list"] if each["type"] == "query"]
     for panel in dashboard["panels"]:
