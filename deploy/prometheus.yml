@@ -13,5 +13,5 @@ scrape_configs:
   - job_name: saltern-router
     metrics_path: /metrics
     static_configs:
-      - targets: []
+      - targets: [] # HOST:PORT of each `saltern route`
     authorization: {credentials_file: saltern.key}
