@@ -11,6 +11,7 @@ from saltern.frontends.callers.keys import Keyring, TenantTable
 from saltern.frontends.callers.tenants_file import TenantsFile
 from saltern.frontends.served import ServedModel
 
+LOADING = "The model is loading."
 DRAINING = "The server is shutting down."
 
 

@@ -9,11 +9,9 @@ from grpc_health.v1 import health_pb2
 from saltern.contracts.client import Health
 from saltern.contracts.errors import Asleep, InvalidRequest
 from saltern.contracts.openengine import schema
-from saltern.frontends.context import DRAINING, ServerContext
+from saltern.frontends.context import DRAINING, LOADING, ServerContext
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.errors import Refusal, check_model
-
-LOADING = "The model is loading."
 
 _STATE, _STANDARD = schema.HealthState, health_pb2.HealthCheckResponse
 _INFERENCE = schema.METHODS["Generate"].service

@@ -14,14 +14,14 @@ from saltern.contracts.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
 from saltern.contracts.openengine import schema
 from saltern.contracts.option_kinds import Endpoint
 from saltern.frontends.adapters import Adapters
-from saltern.frontends.context import DRAINING, ServerContext
+from saltern.frontends.context import DRAINING, LOADING, ServerContext
 from saltern.frontends.grpc import events, reflection
 from saltern.frontends.grpc.aborts import Aborts, Recent
 from saltern.frontends.grpc.adapters import Loras
 from saltern.frontends.grpc.call import Call
 from saltern.frontends.grpc.control import Control
 from saltern.frontends.grpc.generation import Generation
-from saltern.frontends.grpc.health import LOADING, HealthChecks
+from saltern.frontends.grpc.health import HealthChecks
 from saltern.frontends.grpc.uploads import Uploads
 
 Method = Callable[[Call], Awaitable[None]]

@@ -11,7 +11,7 @@ from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from saltern.contracts.client import Health
-from saltern.frontends.context import ServerContext
+from saltern.frontends.context import LOADING, ServerContext
 from saltern.frontends.http.app import create_app
 from saltern.frontends.http.routes.console import console_files_router, is_console_file
 from saltern.frontends.http.routes.status import health_response
@@ -20,7 +20,6 @@ from saltern.frontends.http.wire.errors import error_response, unavailable
 from saltern.frontends.http.wire.request_log import RequestLog
 from saltern.frontends.pacing import Paced
 
-_LOADING = "The model is loading."
 _FEW_REQUESTS = 8
 _PAGES_WORTH_TIDYING = 1024
 _TIDY_AFTER_S = 1
@@ -30,17 +29,17 @@ _FULL_COLLECTION_THRESHOLD = 300
 
 
 class Gate:
-    """Until `open` it serves the console's files, and answers all else with 503.
+    """Until `open` it serves the console's files, and answers all else with 503 and `reason`.
 
     It assumes that the process is its own, and manages its memory.
     """
 
-    def __init__(self, *, allowed_origins: Sequence[str] = ()) -> None:
+    def __init__(self, *, allowed_origins: Sequence[str] = (), reason: str = LOADING) -> None:
         self.open_requests = 0
         self._will_tidy = False
         self._pages_at_tidy = 0
         gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_THRESHOLD)
-        app: ASGIApp = _say_loading
+        app = _refusing(reason)
         if allowed_origins:  # no browser may remember this, since operator routes are not known yet
             app = CrossOrigin(app, allowed_origins, max_age_s=0)
         self._app = _beside(RequestLog(app), console_files_router(), is_console_file)
@@ -90,9 +89,12 @@ def _pages_touched() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-async def _say_loading(scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["path"] in ("/health", "/health_generate"):
-        response = health_response(Health(False, _LOADING))
-    else:
-        response = error_response(unavailable(_LOADING), scope)
-    await response(scope, receive, send)
+def _refusing(reason: str) -> ASGIApp:
+    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in ("/health", "/health_generate"):
+            response = health_response(Health(False, reason))
+        else:
+            response = error_response(unavailable(reason), scope)
+        await response(scope, receive, send)
+
+    return refuse

@@ -10,6 +10,7 @@ from typing import Any
 import uvicorn
 
 from saltern.contracts.options import ServerOptions
+from saltern.frontends.context import LOADING
 from saltern.frontends.http.gate import Gate
 from saltern.frontends.http.protocol import guarded_protocol
 from saltern.launch.listening.network import BACKLOG, tls_context
@@ -20,10 +21,10 @@ HANG_UP_S = 1  # for clients to read their errors
 
 
 class HttpServer(uvicorn.Server):
-    """It answers 503 until `gate` is opened. Once `draining` is set, it ends when it is idle."""
+    """It refuses with `reason` until `gate` is opened. Once `draining`, it ends when it is idle."""
 
-    def __init__(self, options: ServerOptions) -> None:
-        self.gate = Gate(allowed_origins=options.allowed_origins or ())
+    def __init__(self, options: ServerOptions, reason: str = LOADING) -> None:
+        self.gate = Gate(allowed_origins=options.allowed_origins or (), reason=reason)
         self.draining = False
         tls = tls_context(options)
         super().__init__(

@@ -48,7 +48,7 @@ class RoutedServer(HttpServer):
                 f"A router needs {error.name}, which is not installed. "
                 'In a clone of saltern, run: pip install ".[grpc]"'
             ) from None
-        super().__init__(options)
+        super().__init__(options, "The router is waiting for an engine.")
         self.name = ""  # of the model, once it is served
         self.tenants = None
         if options.tenants is not None:
