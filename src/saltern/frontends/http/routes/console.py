@@ -88,6 +88,7 @@ def console_facts_router(context: ServerContext) -> APIRouter:
             "model": model.name,
             "kind": model.info.kind,
             "kind_name": KIND_NAMES[model.info.kind],
+            "encoder": model.info.kind not in ("generator", "transcriber"),
             "has_chat_template": model.chat_template is not None,
             "thinks": model.thinks,
             "modalities": model.modalities,

@@ -2,10 +2,11 @@
 
 import { h } from "../shell/dom.js";
 import { literal } from "../shell/literal.js";
-import { LEVELS, blocksText, count, facts, name, swatch } from "./words.js";
+import { count, counted } from "../shell/numbers.js";
+import { LEVELS, facts, name, swatch } from "./words.js";
 
 const HINT =
-  "Each square is a block of a cached prefix. Point at one, or choose it to see its prefix.";
+  "Each square is a block of a cached prefix. Choose one to see its prefix and its text.";
 
 export class Details {
   #api;
@@ -40,7 +41,7 @@ export class Details {
       ["Tokens", `${count(first + 1)} to ${count(first + tokens.length)} of its prefix`],
       ["Hash", h("code", null, hash)],
       ["Parent", parent ? h("code", null, parent.hash) : "None: a prefix starts here"],
-      ["Children", blocksText(children)],
+      ["Children", counted(children, "block")],
       adapter !== null && ["Adapter", literal(adapter)],
       media !== null && ["Media", media.map(medium)],
       ["Text", this.#text(tokens)],

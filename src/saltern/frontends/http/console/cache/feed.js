@@ -1,5 +1,6 @@
 // Keeps a mirror in step with the server's stream of events, across every break in it.
 
+import { pause } from "../shell/pause.js";
 import { Mirror, OutOfStep, parseEvent } from "./mirror.js";
 
 const RETRY_MS = 1000;
@@ -77,8 +78,4 @@ export class Feed {
         : error;
     }
   }
-}
-
-function pause(ms) {
-  return new Promise((resolve) => setTimeout(resolve, ms));
 }

@@ -1,7 +1,8 @@
 // The table of namespaces, the largest first. It is the map's legend, and its text alternative.
 
 import { h } from "../shell/dom.js";
-import { BRIEF, count, name, namespaceText, swatch } from "./words.js";
+import { count } from "../shell/numbers.js";
+import { BRIEF, name, namespaceText, swatch } from "./words.js";
 
 const PAGE = 50;
 

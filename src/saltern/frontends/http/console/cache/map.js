@@ -1,9 +1,10 @@
 // The map of one level of the cache, in which the pointer or the arrow keys choose a block.
 
-import { announce, h } from "../shell/dom.js";
+import { announce, h, takeKey } from "../shell/dom.js";
+import { count, counted } from "../shell/numbers.js";
 import { Layout } from "./layout.js";
 import { paint } from "./paint.js";
-import { LEVELS, blocksText, count, namespaceText } from "./words.js";
+import { LEVELS, namespaceText } from "./words.js";
 
 const HEIGHT = 340; // of all levels together, so that the legend stays in sight
 
@@ -50,10 +51,10 @@ export class BlockMap {
     const { used, capacity } = this.#layout;
     this.#canvas.width = width;
     paint(this.#canvas, this.#layout, palette, focus);
-    this.#usage.textContent = `${count(used)} of ${blocksText(capacity)}`;
+    this.#usage.textContent = `${count(used)} of ${counted(capacity, "block")}`;
     this.#meter.style.setProperty("--share", used / capacity);
     if (document.activeElement !== this.#canvas) {
-      this.#canvas.ariaLabel = `${LEVELS[this.#level]}: a map of ${blocksText(used)}`;
+      this.#canvas.ariaLabel = `${LEVELS[this.#level]}: a map of ${counted(used, "block")}`;
     }
   }
 
@@ -81,9 +82,9 @@ export class BlockMap {
       Home: 0,
       End: blocks.length - 1,
     };
-    if (!(event.key in moves) || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    const block = this.#alive(blocks[Math.max(0, Math.min(blocks.length - 1, moves[event.key]))]);
+    const move = takeKey(event, moves);
+    if (move === null) return;
+    const block = this.#alive(blocks[Math.max(0, Math.min(blocks.length - 1, move))]);
     if (block === null) return;
     this.#choose((this.#chosen = block));
     announce(`Block ${block.depth + 1} of a prefix of ${namespaceText(block.namespace)}`);

@@ -1,6 +1,6 @@
 // The Cache tab: a map of the prefix cache, its namespaces, and the means to drop them.
 
-import { h } from "../shell/dom.js";
+import { h, setText, statement } from "../shell/dom.js";
 import { Details } from "./details.js";
 import { evict, reset } from "./drops.js";
 import { Feed } from "./feed.js";
@@ -16,35 +16,23 @@ const PAUSE_PER_DRAW = 4;
 export function mount(root, shell) {
   const absence = whyNoCache(shell.server);
   if (absence === null) return new Cache(root, shell);
-  root.append(explanation(...absence));
-  return { show() {}, hide() {} };
-}
-
-function whyNoCache({ router, kind, prefix_caching: caching }) {
-  if (router) {
-    return [
-      "A router has no cache of its own",
-      "Each engine has one: open the console at that engine's HTTP port.",
-    ];
-  }
-  if (kind !== "generator" && kind !== "transcriber") {
-    return [
-      "An encoder has no cache",
-      "It computes each input in one pass, and keeps nothing of it.",
-    ];
-  }
-  if (!caching) {
-    const flag = h("code", null, "--no-enable-prefix-caching");
-    return [
-      "Prefix caching is off",
-      ["The server runs with ", flag, ", so no block outlives its request."],
-    ];
-  }
+  root.append(absence);
   return null;
 }
 
-function explanation(title, text) {
-  return h("section", { class: "empty" }, h("h2", null, title), h("p", null, text));
+function whyNoCache({ router, encoder, prefix_caching: caching }) {
+  if (router) {
+    const advice = "Each engine has one: open the console at that engine's HTTP port.";
+    return statement("A router has no cache of its own", advice);
+  }
+  if (encoder) {
+    const reason = "It computes each input in one pass, and keeps nothing of it.";
+    return statement("An encoder has no cache", reason);
+  }
+  if (caching) return null;
+  const flag = h("code", null, "--no-enable-prefix-caching");
+  const reason = ["The server runs with ", flag, ", so no block outlives its request."];
+  return statement("Prefix caching is off", reason);
 }
 
 class Cache {
@@ -54,7 +42,7 @@ class Cache {
   #details;
   #legend;
   #status = h("span", { class: "badge", role: "status" });
-  #message = h("p", { class: "cache-message muted", role: "status" });
+  #message = h("p", { role: "status" });
   #page;
   #refusal = h("div");
   #palette = null;
@@ -102,7 +90,7 @@ class Cache {
       { class: "cache", hidden: true },
       h(
         "header",
-        { class: "cache-top" },
+        { class: "headline" },
         h("h2", null, "Prefix cache"),
         this.#status,
         this.#message,
@@ -183,12 +171,7 @@ class Cache {
   }
 
   #explain({ status, message }) {
-    if (status !== 401 && status !== 403) return explanation("The cache cannot be shown", message);
+    if (status !== 401 && status !== 403) return statement("The cache cannot be shown", message);
     return this.#shell.adminNeeded("The cache map");
   }
-}
-
-/** Each change of a status is read aloud. */
-function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
 }

@@ -6,12 +6,6 @@ import { literal, quoted } from "../shell/literal.js";
 export const LEVELS = ["Memory", "Disk"];
 export const BRIEF = 40; // characters of a name, where there is no room for all 1,024
 
-export const count = new Intl.NumberFormat("en").format;
-
-export function blocksText(blocks) {
-  return `${count(blocks)} ${blocks === 1 ? "block" : "blocks"}`;
-}
-
 /** `kind` is "tenant" or "salt". */
 export function name(kind, text, most) {
   return text === null ? h("i", { class: "muted" }, `no ${kind}`) : literal(text, most);

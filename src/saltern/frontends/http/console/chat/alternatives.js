@@ -1,6 +1,7 @@
 // The card that shows what else the model might have said at a token. The page has one.
 
 import { h } from "../shell/dom.js";
+import { percent } from "../shell/numbers.js";
 
 const MARGIN_PX = 8;
 
@@ -41,10 +42,6 @@ function ranking(chosen) {
 
 function spelled(token) {
   return token.replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "⇥");
-}
-
-function percent(share) {
-  return share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
 
 function place() {

@@ -1,5 +1,7 @@
 // An answer's figures. Times are the browser's, and counts are the server's.
 
+import { count, counted, seconds } from "../shell/numbers.js";
+
 const LEAST_SPAN_MS = 100; // chunks that arrive closer together say nothing about the rate
 
 export class Meter {
@@ -19,15 +21,12 @@ export class Meter {
       ms - first.ms >= LEAST_SPAN_MS
         ? (usage.completion_tokens - first.usage.completion_tokens) / (ms - first.ms)
         : usage.completion_tokens / (ms - this.#sentMs);
+    const cached = usage.prompt_tokens_details.cached_tokens;
     return [
       `${(1000 * rate).toFixed(1)} tokens/s`,
-      `first token in ${duration(first.ms - this.#sentMs)}`,
-      `${usage.completion_tokens} ${usage.completion_tokens === 1 ? "token" : "tokens"}`,
-      `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
+      `first token in ${seconds((first.ms - this.#sentMs) / 1000)}`,
+      counted(usage.completion_tokens, "token"),
+      `${count(cached)} of ${counted(usage.prompt_tokens, "prompt token")} cached`,
     ];
   }
-}
-
-function duration(ms) {
-  return ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`;
 }

@@ -1,6 +1,6 @@
 // The Chat tab: sends, stops, retries and edits.
 
-import { h } from "../shell/dom.js";
+import { announce, h } from "../shell/dom.js";
 import { icon } from "../shell/icons.js";
 import { hideAlternatives } from "./alternatives.js";
 import { Answer } from "./answer.js";
@@ -15,7 +15,7 @@ export function mount(root, shell) {
   const statement = cannotChat(shell.server);
   if (statement === null) return new Chat(root, shell);
   root.append(statement);
-  return { show() {}, hide() {} };
+  return null;
 }
 
 class Chat {
@@ -100,7 +100,7 @@ class Chat {
 
   /** Answers the last turn. Resolves to false if the request failed before its first token. */
   async #ask() {
-    const { api, server, announce } = this.#shell;
+    const { api, server } = this.#shell;
     const request = this.#settings.request(this.#thread.messages());
     const answer = new Answer(request, { keyNeeded: server.key_needed, retry: () => this.#retry() });
     hideAlternatives();

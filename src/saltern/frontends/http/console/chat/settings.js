@@ -82,7 +82,7 @@ export class Settings {
 
   /** The body of a request for the next message. */
   request(messages) {
-    const { model, system, logprobs, thinking, ...numbers } = this.#values();
+    const { model, system, logprobs, enable_thinking: thinking, ...numbers } = this.#values();
     const first = system.trim() ? [{ role: "system", content: system.toWellFormed() }] : [];
     const request = { model, messages: [...first, ...messages] };
     for (const [name, text] of Object.entries(numbers)) if (text) request[name] = Number(text);
@@ -134,5 +134,5 @@ function field(label, control) {
 
 function thinkingSelect() {
   const option = (value) => h("option", { value }, value || "default");
-  return h("select", { name: "thinking" }, ["", "on", "off"].map(option));
+  return h("select", { name: "enable_thinking" }, ["", "on", "off"].map(option));
 }

@@ -2,7 +2,8 @@
 
 import { ROOT } from "../shell/api.js";
 import { copyButton } from "../shell/copy.js";
-import { h, openDialog } from "../shell/dom.js";
+import { closeButton, openDialog } from "../shell/dialog.js";
+import { h } from "../shell/dom.js";
 
 const KEY_VARIABLE = "SALTERN_API_KEY";
 const NOT_OPENAIS = ["enable_thinking", "min_p", "repetition_penalty", "top_k"];
@@ -29,11 +30,7 @@ export function showSnippets(request, keyNeeded) {
       h("pre", { tabindex: 0 }, code),
     ),
     keyNeeded && h("p", { class: "muted small" }, `Set ${KEY_VARIABLE} to your key first.`),
-    h(
-      "div",
-      { class: "row end" },
-      h("button", { class: "button", onclick: () => dialog.close() }, "Close"),
-    ),
+    h("div", { class: "row end" }, closeButton("Close")),
   );
   dialog.classList.add("snippets");
 }

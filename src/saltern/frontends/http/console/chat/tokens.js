@@ -1,6 +1,6 @@
 // An answer as its tokens, each marked by its probability.
 
-import { h } from "../shell/dom.js";
+import { h, takeKey } from "../shell/dom.js";
 import { hideAlternatives, showAlternatives } from "./alternatives.js";
 
 // The least probability of each band. A band has a colour and an underline of its own.
@@ -71,15 +71,13 @@ export class TokenView {
   }
 
   #step(event) {
-    const next = {
+    const moves = {
       ArrowLeft: event.target.previousSibling,
       ArrowRight: event.target.nextSibling,
       Home: this.element.firstChild,
       End: this.element.lastChild,
-    }[event.key];
-    if (!next || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    next.focus();
+    };
+    takeKey(event, moves)?.focus();
   }
 }
 

@@ -1,7 +1,8 @@
 // What the tab shows before the first message, and in place of a chat that the model cannot have.
 
 import { ROOT } from "../shell/api.js";
-import { h } from "../shell/dom.js";
+import { h, statement } from "../shell/dom.js";
+import { count } from "../shell/numbers.js";
 
 const EXAMPLES = [
   "Explain how sea salt is made, in three steps.",
@@ -20,13 +21,12 @@ export function welcome(server, send) {
   const example = (text) =>
     h("button", { class: "card", onclick: () => send({ text, images: [] }) }, text);
   const inputs = server.modalities.includes("image") ? "text and images" : "text";
-  const context = server.max_model_len.toLocaleString("en");
   return h(
     "section",
     { class: "empty welcome" },
     h("img", { src: new URL("console/logo.svg", ROOT), alt: "", width: 40, height: 40 }),
     h("h2", null, server.model),
-    h("p", null, `Takes ${inputs}, in a context of ${context} tokens.`),
+    h("p", null, `Takes ${inputs}, in a context of ${count(server.max_model_len)} tokens.`),
     h("div", { class: "examples" }, EXAMPLES.map(example)),
     h("p", { class: "small" }, "OpenAI's clients connect to ", address("v1")),
   );
@@ -39,13 +39,7 @@ export function cannotChat({ model, kind, kind_name, has_chat_template }) {
   const reason = generates
     ? [`${model} has no chat template. Give it one with `, h("code", null, "--chat-template"), "."]
     : `${model} is ${kind_name}.`;
-  return h(
-    "section",
-    { class: "empty" },
-    h("h2", null, "This model cannot chat"),
-    h("p", null, reason),
-    h("p", null, "It answers at ", address(ROUTES[kind])),
-  );
+  return statement("This model cannot chat", reason, ["It answers at ", address(ROUTES[kind])]);
 }
 
 function address(path) {

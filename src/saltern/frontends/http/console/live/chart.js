@@ -1,6 +1,6 @@
 // One chart's card: its plot, and a legend that reads out the latest values or those pointed at.
 
-import { announce, h, svg } from "../shell/dom.js";
+import { announce, h, svg, takeKey } from "../shell/dom.js";
 import { Plot } from "./plot.js";
 import { clock, written } from "./units.js";
 
@@ -101,9 +101,9 @@ export class Chart {
       Home: 0,
       End: last,
     };
-    if (!(event.key in moves) || event.altKey || event.metaKey || last < 0) return;
-    event.preventDefault();
-    const point = points[Math.max(0, Math.min(last, moves[event.key]))];
+    const move = takeKey(event, moves);
+    if (move === null || last < 0) return;
+    const point = points[Math.max(0, Math.min(last, move))];
     this.#pointAt(point);
     const { unit, series } = this.#figure;
     const values = series.map(({ key, label }) => `${label} ${written(unit, point[key])}`);

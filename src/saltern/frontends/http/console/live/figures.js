@@ -82,8 +82,7 @@ const RESTARTS = tile(
 );
 
 /** `whole` is false for a tenant's key. A router never restarts an engine, so it counts none. */
-export function figuresFor({ kind, router }, whole) {
-  const encoder = kind !== "generator" && kind !== "transcriber";
+export function figuresFor({ encoder, router }, whole) {
   const restarts = whole && !router ? [RESTARTS] : [];
   if (encoder && whole) {
     return {

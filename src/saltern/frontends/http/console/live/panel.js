@@ -1,6 +1,6 @@
 // The Live tab: the server's state, its headline numbers, and charts of the last minutes.
 
-import { h } from "../shell/dom.js";
+import { h, setText } from "../shell/dom.js";
 import { literal } from "../shell/literal.js";
 import { Chart } from "./chart.js";
 import { Engines } from "./engines.js";
@@ -27,7 +27,7 @@ class Live {
   #sampler;
   #engines;
   #state = h("h2", { class: "live-state", role: "status" }, "Connecting");
-  #message = h("p", { class: "live-message muted" });
+  #message = h("p");
   #spans = SPANS_MS.map((span) =>
     h(
       "button",
@@ -61,7 +61,7 @@ class Live {
       this.#restartMark,
       h("li", { class: "outage" }, "Not serving"),
     );
-    const top = h("header", { class: "live-top" }, this.#state, this.#message, spans);
+    const top = h("header", { class: "headline" }, this.#state, this.#message, spans);
     root.append(
       h(
         "div",
@@ -114,8 +114,7 @@ class Live {
   }
 
   #drawState({ state, message }, { running, waiting, generated, prompt }) {
-    const name = state[0].toUpperCase() + state.slice(1);
-    if (this.#state.textContent !== name) this.#state.textContent = name; // it is read aloud
+    setText(this.#state, state[0].toUpperCase() + state.slice(1));
     this.#state.dataset.tone = TONES[state] ?? "danger";
     const doing = running || waiting || generated || prompt ? "Serving requests" : "Idle";
     this.#message.textContent = message || (state === "asleep" ? "POST /wakeup wakes it." : doing);

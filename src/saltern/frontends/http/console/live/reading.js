@@ -39,7 +39,7 @@ const CAUSES = [
   [/^The engine is stuck/, "stuck"],
   [/^The engine is restarting/, "restarting"],
   [/^The server is (shutting down|draining)/, "stopping"],
-  [/loading\.$/, "loading"],
+  [/(loading|waiting for an engine)\.$/, "loading"],
 ];
 
 export function readHealth({ status }) {

@@ -1,6 +1,7 @@
 // Asks the server how it is, about once a second, for as long as the page can be seen.
 // These routes never wait for the engine, count in no metric, and are logged only when debugging.
 
+import { pause } from "../shell/pause.js";
 import { History } from "./history.js";
 import { readFailure, readHealth, readMetrics } from "./reading.js";
 
@@ -36,9 +37,9 @@ export class Sampler {
 
   async #loop(stop) {
     while (!stop.aborted) {
-      const pause = await this.#sample(stop);
-      const due = Date.now() + pause;
-      await new Promise((resolve) => setTimeout(resolve, pause));
+      const pauseMs = await this.#sample(stop);
+      const due = Date.now() + pauseMs;
+      await pause(pauseMs);
       if (Date.now() > due + PATIENCE_MS) this.history.interrupt(); // the machine has slept
     }
   }

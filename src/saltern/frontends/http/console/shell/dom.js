@@ -38,15 +38,20 @@ export function announce(text) {
   document.getElementById("announcer").replaceChildren(h("p", null, text));
 }
 
-/** Shows a modal dialog, which leaves the page once it is closed. */
-export function openDialog(title, ...content) {
-  const dialog = h(
-    "dialog",
-    { class: "card", "aria-label": title, onclose: () => dialog.remove() },
-    h("h2", null, title),
-    content,
-  );
-  document.body.append(dialog);
-  dialog.showModal();
-  return dialog;
+/** For a status, where even the same text would be read aloud again. */
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/** Words in the middle of the page, in place of what cannot be shown. Each line is a paragraph. */
+export function statement(title, ...lines) {
+  const paragraphs = lines.map((line) => h("p", null, line));
+  return h("section", { class: "empty" }, h("h2", null, title), paragraphs);
+}
+
+/** What `moves` has for the key, which the browser then leaves alone. Alt-Left stays its Back. */
+export function takeKey(event, moves) {
+  const move = event.altKey || event.metaKey ? null : (moves[event.key] ?? null);
+  if (move !== null) event.preventDefault();
+  return move;
 }

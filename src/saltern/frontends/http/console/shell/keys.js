@@ -1,7 +1,8 @@
 // Asks for keys. One is checked with the server before it is kept, and is kept for this tab only.
 
 import { send } from "./api.js";
-import { h, openDialog } from "./dom.js";
+import { closeButton, confirmed, openDialog } from "./dialog.js";
+import { h } from "./dom.js";
 import { forTab } from "./storage.js";
 
 const API_KEY = { name: "API key", slot: "api-key", proof: "console.json" };
@@ -23,15 +24,10 @@ export function apiKeyPage(accepted) {
 /** Resolves to whether the user gave a working admin key. */
 export function askForAdminKey() {
   return new Promise((resolve) => {
-    const cancel = h(
-      "button",
-      { type: "button", class: "button", onclick: () => dialog.close() },
-      "Cancel",
-    );
     const dialog = openDialog(
       "Enter the admin key",
       h("p", { class: "muted" }, "It is the server's ", h("code", null, "--admin-key"), "."),
-      keyForm(ADMIN_KEY, () => dialog.close("accepted"), cancel),
+      keyForm(ADMIN_KEY, () => dialog.close("accepted"), closeButton("Cancel")),
     );
     dialog.addEventListener("close", () => resolve(dialog.returnValue === "accepted"));
   });
@@ -43,20 +39,12 @@ export function holdsKeys() {
 
 /** Reloading also drops all that the keys have fetched. */
 export function offerToForgetKeys() {
-  const forget = () => {
+  const forget = async () => {
     for (const { slot } of [API_KEY, ADMIN_KEY]) forTab.set(slot, null);
     location.reload();
   };
-  const dialog = openDialog(
-    "Forget your keys?",
-    h("p", { class: "muted" }, "This also clears the conversation."),
-    h(
-      "div",
-      { class: "row end" },
-      h("button", { class: "button", onclick: () => dialog.close() }, "Cancel"),
-      h("button", { class: "button primary", onclick: forget }, "Forget"),
-    ),
-  );
+  const effect = h("p", { class: "muted" }, "This also clears the conversation.");
+  confirmed("Forget your keys?", effect, "Forget", forget);
 }
 
 function keyForm({ name, slot, proof }, accepted, ...buttons) {

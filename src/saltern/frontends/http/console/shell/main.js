@@ -1,9 +1,10 @@
 // Starts the console: waits for the model, gets a key if one is needed, and opens the tabs.
 
 import { Api } from "./api.js";
-import { announce, h } from "./dom.js";
+import { h, setText, statement } from "./dom.js";
 import { iconButton } from "./icons.js";
 import { apiKeyPage, askForAdminKey, holdsKeys, offerToForgetKeys } from "./keys.js";
+import { pause } from "./pause.js";
 import { Tabs } from "./tabs.js";
 import { themeButton } from "./theme.js";
 
@@ -49,10 +50,10 @@ async function waitForServer() {
     try {
       return await api.json("console.json");
     } catch (error) {
-      if (reason.textContent !== error.message) reason.textContent = error.message;
+      setText(reason, error.message);
       if (!page.isConnected) coverWith(page);
     }
-    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    await pause(RETRY_MS);
   }
 }
 
@@ -68,8 +69,8 @@ async function askAdminKey() {
 function adminNeeded(server, what) {
   const remedy = server.has_admin_key
     ? h("button", { class: "button primary", onclick: askAdminKey }, "Enter the admin key")
-    : h("p", null, "This server has none. Start it with ", h("code", null, "--admin-key"), ".");
-  return h("section", { class: "empty" }, h("h2", null, `${what} needs the admin key`), remedy);
+    : ["This server has none. Start it with ", h("code", null, "--admin-key"), "."];
+  return statement(`${what} needs the admin key`, remedy);
 }
 
 document.getElementById("tools").append(modelName, forgetButton, themeButton());
@@ -78,4 +79,4 @@ const server = await waitForServer();
 modelName.textContent = server.model;
 modelName.title = `${server.model}, on saltern ${server.version}`;
 coverWith(null);
-tabs.start({ api, server, announce, askAdminKey, adminNeeded: (what) => adminNeeded(server, what) });
+tabs.start({ api, server, askAdminKey, adminNeeded: (what) => adminNeeded(server, what) });

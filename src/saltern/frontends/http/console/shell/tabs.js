@@ -1,7 +1,7 @@
 // The tabs, and the panels behind them. A panel is a folder with `panel.js` and `panel.css`, which
-// load when it is first shown. Its `mount(root, shell)` returns {show(), hide()}.
+// load when it is first shown. Its `mount(root, shell)` returns {show(), hide()}, or null.
 
-import { h } from "./dom.js";
+import { h, takeKey } from "./dom.js";
 
 const TITLES = { chat: "Chat", live: "Live", cache: "Cache" };
 const NAMES = Object.keys(TITLES);
@@ -96,9 +96,9 @@ export class Tabs {
   #step(event, name) {
     const [at, count] = [NAMES.indexOf(name), NAMES.length];
     const moves = { ArrowLeft: at + count - 1, ArrowRight: at + 1, Home: 0, End: count - 1 };
-    if (!(event.key in moves) || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    const next = NAMES[moves[event.key] % count];
+    const move = takeKey(event, moves);
+    if (move === null) return;
+    const next = NAMES[move % count];
     location.hash = next;
     this.#tabs.get(next).button.focus();
   }
