@@ -1,4 +1,4 @@
-"""The Chat tab as a user works it, and an engine whose answers a test dictates."""
+"""The console as a user works it, and an engine whose answers a test dictates."""
 
 import asyncio
 from dataclasses import replace
@@ -8,10 +8,20 @@ from saltern.contracts.request import ACCEPTED
 from tests.tools.scripted import deltas_of
 
 CLIPBOARD = ["clipboard-read", "clipboard-write"]
+PHONE = {"width": 360, "height": 640}
+SET_HIDDEN = """hidden => {
+    Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+    document.dispatchEvent(new Event("visibilitychange"));
+}"""
 
 
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
+
+
+def enter_key(page, label, key):
+    page.get_by_label(label, exact=True).fill(key)
+    page.keyboard.press("Enter")
 
 
 def message_box(page):

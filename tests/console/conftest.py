@@ -1,6 +1,7 @@
 """One Chromium for each test file, and pages on which any error fails the test."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -21,11 +22,19 @@ FLAGS = [
     "--host-resolver-rules=MAP saltern.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 
+# The page polls and retries once a second. It gets there sooner, and never gives up on a reply.
+HURRY = """
+const later = setTimeout;
+window.setTimeout = (callback, ms) => later(callback, ms === 1000 ? 100 : ms);
+AbortSignal.timeout = () => new AbortController().signal;
+"""
+
 
 # Not for the session: Playwright keeps an event loop running, beside which asyncio.run fails.
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
+    # The shell builds no window for a page, which is most of what a page costs.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         pytest.skip("the console's tests need Chromium on PATH")
@@ -34,9 +43,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
-@pytest.fixture
-def visit(browser):
-    """`visit(server, "#live", **options)` opens a page in a new Playwright context."""
+@contextmanager
+def visiting(browser):
     contexts, faults = [], []
 
     def on_console(message):
@@ -45,9 +53,11 @@ def visit(browser):
         if message.type == "error" and (not refused or "/console/" in message.location["url"]):
             faults.append(f"{message.text} ({message.location['url']})")
 
-    def visit(server, path="", *, host="127.0.0.1", **options):
-        contexts.append(browser.new_context(**options))
+    def visit(server, path="", *, host="127.0.0.1", hurry=False, **options):
+        contexts.append(browser.new_context(reduced_motion="reduce", **options))
         page = contexts[-1].new_page()
+        if hurry:
+            page.add_init_script(HURRY)
         page.set_default_timeout(PATIENCE_MS)
         page.on("console", on_console)  # which is also told of each violation of the policy
         page.on("pageerror", lambda error: faults.append(error.stack or error.message))
@@ -58,6 +68,20 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+@pytest.fixture
+def visit(browser):
+    """`visit(server, "#live", **options)` opens a page in a new Playwright context."""
+    with visiting(browser) as visit:
+        yield visit
+
+
+@pytest.fixture(scope="module")
+def page(browser, server):
+    """One for all the tests of a file that only call the console's modules."""
+    with visiting(browser) as visit:
+        yield visit(server)
 
 
 @pytest.fixture(scope="session")

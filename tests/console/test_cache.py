@@ -8,7 +8,7 @@ from collections import Counter
 from playwright.sync_api import expect
 
 from saltern import LLM, SamplingParams
-from tests.console.test_live import PHONE, SET_HIDDEN
+from tests.console.chatting import PHONE, SET_HIDDEN, enter_key
 from tests.http.serving import COMPLETIONS, serve
 
 BLOCK = 16
@@ -81,12 +81,10 @@ def test_names_stay_text_and_evict_drops_exactly_one_namespace(visit, served, tm
             assert usage(server) == left
 
         page = visit(server, "#cache", viewport=PHONE)
-        page.get_by_label("API key").fill("null")
-        page.keyboard.press("Enter")
+        enter_key(page, "API key", "null")
         page.get_by_role("button", name="Enter the admin key").click()
         expect(rows(page)).to_have_count(0)
-        page.get_by_label("Admin key", exact=True).fill("admin")
-        page.keyboard.press("Enter")
+        enter_key(page, "Admin key", "admin")
         expect_left()
         assert page.get_by_role("tabpanel").evaluate("it => it.scrollWidth <= it.clientWidth")
         assert page.locator("canvas").first.evaluate(COLOURS) == 8 + 2  # free cells, and gaps
@@ -122,7 +120,7 @@ def test_a_block_is_chosen_by_key_and_the_stream_is_closed_while_hidden(visit, s
     fill(server, 3, first=word)
     hashes = [block["block_hash"] for block in snapshot(server)]
 
-    page = visit(server, "#cache")
+    page = visit(server, "#cache", hurry=True)
     expect_table(page, ("no tenant", "no salt", 3, 0))
     canvas, details = page.locator("canvas").first, page.get_by_role("region", name="Block")
     canvas.press("End")
@@ -159,7 +157,7 @@ def test_a_block_is_chosen_by_key_and_the_stream_is_closed_while_hidden(visit, s
     page.route("**/kv_cache_events/stream", skip_ahead, times=1)
     with page.expect_request(lambda it: is_stream(it) and "last-event-id" not in it.headers):
         page.evaluate(SET_HIDDEN, False)
-    expect(page.locator(".cache-top .badge")).to_have_text("Live")
+    expect(page.locator(".cache .headline .badge")).to_have_text("Live")
     expect_table(page, ("no tenant", "no salt", 5, 0))
 
 
@@ -177,7 +175,7 @@ def test_the_map_follows_the_disk_tier_and_a_killed_engine(visit, tiny_model, tm
                 expect(page.get_by_role("img", name=label, exact=True)).to_be_visible()
             return counts
 
-        page = visit(server, "#cache")
+        page = visit(server, "#cache", hurry=True)
         expect(page.get_by_text("Nothing is cached yet")).to_be_visible()
         for first in range(1, 2 + server.http.get("/load").json()["total_kv_blocks"] // 8):
             llm.generate([[first] * (8 * BLOCK + 1)], SamplingParams(max_tokens=1))

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import math
 import os
 import re
 import subprocess
@@ -18,15 +17,18 @@ from saltern import LLM
 from saltern.text.chat_files import load_chat_template
 from tests.console.chatting import (
     CLIPBOARD,
+    PHONE,
     Dictated,
     ask,
     button,
+    enter_key,
     message_box,
     send,
     set_up,
     whole_reply,
 )
 from tests.http.serving import NAME, serve, wait_until
+from tests.tiny import make_tiny_encoder
 from tests.tiny_lora import make_adapter
 from tests.tiny_vision import make_tiny_vlm
 
@@ -45,7 +47,7 @@ def clipboard(page):
 
 
 def test_choices_and_their_probabilities_are_the_servers(visit, server):
-    page = visit(server)
+    page = visit(server, has_touch=True)
     set_up(page, choices=2, max_tokens=6, seed=5, temperature=1, system_prompt="Be brief. " * 9)
     page.get_by_label("Token probabilities").check()
     body = ask(page, "Hi")
@@ -71,6 +73,13 @@ def test_choices_and_their_probabilities_are_the_servers(visit, server):
     explains(tokens[1])
     page.keyboard.press("Escape")
     expect(page.get_by_role("tooltip")).to_be_hidden()
+    page.mouse.move(0, 0)
+    for index in (3, 0):
+        marks.nth(index).tap()
+        explains(tokens[index])
+        expect(page.get_by_role("tooltip")).to_be_visible()
+    page.locator(".bubble").tap()
+    expect(page.get_by_role("tooltip")).to_be_hidden()
 
     page.get_by_role("radio", name="Choice 2").check()
     body = ask(page, "More")
@@ -80,22 +89,6 @@ def test_choices_and_their_probabilities_are_the_servers(visit, server):
     pattern = r"[\d.]+ tokens/s,first token in [\d.]+ m?s,12 tokens,[1-9]\d* of (\d+) prompt .*"
     found = re.fullmatch(pattern, ",".join(figures))
     assert int(found[1]) == whole_reply(server, body)["usage"]["prompt_tokens"]
-
-
-def test_a_character_split_across_tokens_is_one_mark(visit, server):
-    pieces = [(b"a", 0.9), (b" \xf0\x9f", 0.5), (b"\xa6", 1), (b"\xa9", 0.5), (b"!", 0.5)]
-    pieces += [(b"\xc3", 0.01)]  # cut off
-    tokens = [{"bytes": list(data), "logprob": math.log(share)} for data, share in pieces]
-    marks = visit(server).evaluate(
-        """async (tokens) => {
-          const view = new (await import("./console/chat/tokens.js")).TokenView();
-          for (const token of tokens) view.append([token]);
-          view.append([], { last: true });
-          return [...view.element.children].map((mark) => [mark.textContent, mark.classList[1]]);
-        }""",
-        tokens,
-    )
-    assert marks == [["a", "band-0"], [" 🦩", "band-2"], ["!", "band-1"], ["\ufffd", "band-3"]]
 
 
 def test_stop_retry_edit_and_failure(visit, served):
@@ -158,19 +151,26 @@ def test_a_refused_message_is_kept_and_an_adapter_can_be_picked(
     server.post("/v1/unload_lora_adapter", lora_name="poet").raise_for_status()
 
 
-def test_reasoning_is_folded_on_a_phone(visit, served, tiny_model):
+def test_thinking_is_asked_for_and_folded_on_a_phone(visit, served, tiny_model):
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     found = load_chat_template(tiny_model, served.tokenizer, template, reasoning_parser="qwen3")
     code = "x = 1  # " + "wide " * 40
     wide = f"```py\n{code}\n```\n\n{'long' * 40}\n\n{'|column' * 20}\n{'|-' * 20}"
     engine = Dictated(replace(served, chat_template=found), f"<think>Hmm.</think>{wide}")
     with serve(engine.model) as server:
-        phone = {"viewport": {"width": 360, "height": 640}, "has_touch": True, "is_mobile": True}
+        phone = {"viewport": PHONE, "has_touch": True, "is_mobile": True}
         page = visit(server, permissions=CLIPBOARD, **phone)
         button(page, "Settings").tap()
-        set_up(page, seed=1)
+        thinking = page.get_by_label("Thinking")
+        thinking.select_option("off")  # for which this template has no switch
         button(page, "Close settings").tap()
         ask(page, "word" * 30)
+        expect(page.get_by_role("alert")).to_contain_text("enable_thinking cannot be false")
+        button(page, "Settings").tap()
+        expect(thinking).to_have_attribute("aria-invalid", "true")
+        thinking.select_option("on")
+        button(page, "Close settings").tap()
+        assert ask(page, "word" * 30)["enable_thinking"] is True
         expect(page.get_by_text("Hmm.")).to_be_hidden()
         page.get_by_text("Reasoning").tap()
         expect(page.get_by_text("Hmm.")).to_be_visible()
@@ -184,8 +184,7 @@ def test_reasoning_is_folded_on_a_phone(visit, served, tiny_model):
 def test_snippets_run_and_are_copied_over_plain_http(visit, served):
     with serve(served, api_key="hush") as server:
         page = visit(server, host="saltern.test")
-        page.get_by_label("API key").fill("hush")
-        page.keyboard.press("Enter")
+        enter_key(page, "API key", "hush")
         set_up(page, max_tokens=8, seed=2, repetition_penalty=1.5)
         page.get_by_label("Token probabilities").check()
         ask(page, AWKWARD)
@@ -242,3 +241,14 @@ def test_a_model_that_cannot_chat_says_why(visit, served, kind, reason):
         page = visit(server)
         expect(page.get_by_role("tabpanel")).to_contain_text(f"{NAME} {reason}")
         expect(message_box(page)).to_have_count(0)
+
+
+def test_each_tab_suits_an_encoder(visit, tmp_path):
+    with LLM(make_tiny_encoder(tmp_path), threads=1) as llm, serve(llm.served) as server:
+        page = visit(server)
+        panel, route = page.get_by_role("tabpanel"), f"127.0.0.1:{server.port}/v1/embeddings"
+        expect(panel).to_contain_text(f"is an embedding model.It answers at http://{route}")
+        page.get_by_role("tab", name="Live").click()
+        expect(panel.locator("h3")).to_have_text(["Inputs", "Time per request", "Queue"])
+        page.get_by_role("tab", name="Cache").click()
+        expect(panel).to_contain_text("An encoder has no cache")

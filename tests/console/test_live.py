@@ -5,38 +5,16 @@ import logging
 import os
 import re
 import signal
+import socket
 
 import pytest
 from playwright.sync_api import expect
 
-from saltern.contracts.state.board import Board
+from tests.console.chatting import PHONE, SET_HIDDEN, button, enter_key
 from tests.fleet.nodes import Fleet
-from tests.http.serving import COMPLETIONS, JSON, serve
+from tests.http.serving import COMPLETIONS, JSON, serve, wait_until
 
-PHONE = {"width": 360, "height": 700}
 TENANT = '<b>"} 7\n\\n\r\u2028\u202e'
-SET_HIDDEN = """hidden => {
-    Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
-    document.dispatchEvent(new Event("visibilitychange"));
-}"""
-# Each step is [seconds, tokens generated in all, cumulative counts of first tokens], or null.
-HISTORY = """async steps => {
-    const {History} = await import("/console/live/history.js");
-    const {readMetrics} = await import("/console/live/reading.js");
-    const history = new History();
-    for (const step of steps) {
-        if (step === null) { history.interrupt(); continue; }
-        const [seconds, tokens, counts = [0, 0, 0]] = step;
-        const text = [
-            'saltern_engine_up{model_name="m"} 1.0',
-            `saltern_generation_tokens_total{model_name="m"} ${tokens}`,
-            ...["1.0", "2.0", "+Inf"].map((le, at) =>
-                `saltern_time_to_first_token_seconds_bucket{le="${le}"} ${counts[at]}`),
-        ].join("\\n");
-        history.add(1000 * seconds, "healthy", tokens === null ? null : readMetrics(text));
-    }
-    return history.points;
-}"""
 
 
 def tile(page, label):
@@ -62,40 +40,8 @@ def generate(server, tokens, key=""):
     server.http.post(COMPLETIONS, content=json.dumps(body), headers=headers).raise_for_status()
 
 
-def test_what_is_worked_out_from_readings(visit, server):
-    page = visit(server, "#live")
-
-    def values(name, *steps):
-        return [point.get(name) for point in page.evaluate(HISTORY, steps)]
-
-    assert values("generated", [0, 500], [2, 520], [3, 520]) == [None, 10, 0]
-    # A new server, an unreachable one, a hidden page and a clock set back: none gives a spike.
-    assert values("generated", [0, 500], [1, 7], [2, 9]) == [None, None, 2]
-    assert values("generated", [0, 0], [1, None], [2, 900], [3, 901]) == [None, None, None, 1]
-    assert values("generated", [0, 0], None, [1, 900], [2, 901]) == [None, None, 1]
-    assert values("generated", [9, 0], [1, 900], [2, 901]) == [None, 1]
-    # Earlier requests do not count, and the latest only for ten seconds.
-    waits = [[0, 0, [50, 50, 50]], [1, 0, [51, 53, 54]], [11, 0, [51, 53, 54]]]
-    assert values("firstToken50", *waits) == [None, 1.5, None]
-    assert values("firstToken99", *waits) == [None, 2, None]
-    assert len(values("time", *([10 * index, 0] for index in range(200)))) == 91  # 15 minutes
-
-    board = Board()
-    messages = [board.health().detail]
-    board.record_death("crash", "it failed while loading.")
-    messages.append(board.health().detail)
-    board.update(phase="ready", draining=True)
-    messages += [board.health().detail, "The model is loading.", "Something else."]
-    read = """async messages => {
-        const {readFailure} = await import("/console/live/reading.js");
-        return messages.map(message => readFailure({status: 503, message}).state);
-    }"""
-    states = ["loading", "restarting", "stopping", "loading", "unhealthy"]
-    assert page.evaluate(read, messages) == states
-
-
 def test_it_charts_what_happened_on_another_tab_and_leaves_no_trace(visit, server, caplog):
-    page = visit(server, "#chat", viewport=PHONE)
+    page = visit(server, "#chat", hurry=True, viewport=PHONE)
     after_samples(page, 1)
     generate(server, 30)
     caplog.set_level(logging.INFO, "saltern.requests")
@@ -116,7 +62,7 @@ def test_it_charts_what_happened_on_another_tab_and_leaves_no_trace(visit, serve
     expect(page.locator("#announcer")).to_contain_text("Running 0, Waiting 0")
     expect(page.locator(".live-cursor path")).to_have_count(6)
     assert page.get_by_role("tabpanel").evaluate("it => it.scrollWidth <= it.clientWidth")
-    page.wait_for_timeout(1200)
+    page.evaluate("new Promise(done => setTimeout(done, 300))")  # after any pause of the page's
     assert asked == []
 
     server.post("/sleep").raise_for_status()
@@ -133,16 +79,14 @@ def test_a_tenant_sees_its_own_requests_and_the_admin_all(visit, served, tmp_pat
     with serve(served, tenants=tenants, admin_key="admin") as server:
         generate(server, 7, "a")
         generate(server, 20, "b")
-        page = visit(server, "#live")
-        page.get_by_label("API key").fill("a")
-        page.keyboard.press("Enter")
+        page = visit(server, "#live", hurry=True)
+        enter_key(page, "API key", "a")
         expect(tile(page, "Tokens/s").get_by_text("7 generated in all", exact=True)).to_be_visible()
         expect(page.locator(".live .literal")).to_have_text(r'"<b>\"} 7\n\\n\r\u{2028}\u{202e}"')
         expect(tile(page, "Restarts")).to_have_count(0)
 
         page.get_by_role("button", name="See the whole server").click()
-        page.get_by_label("Admin key", exact=True).fill("admin")
-        page.keyboard.press("Enter")
+        enter_key(page, "Admin key", "admin")
         expect(tile(page, "Restarts")).to_be_visible()
         # The totals are higher than the tenant's, and that step is no traffic.
         expect(plot(page, "Generation")).to_have_accessible_name(re.compile(r"highest 0\."))
@@ -150,38 +94,51 @@ def test_a_tenant_sees_its_own_requests_and_the_admin_all(visit, served, tmp_pat
     expect(tile(page, "Running")).to_contain_text("\N{EN DASH}")
 
 
-def test_an_engines_restart_and_a_routers_engines(visit, tiny_model):
+def test_a_restart_a_routers_engines_and_stopping_under_an_open_page(visit, tiny_model):
     pytest.importorskip("grpc")
-    with Fleet(tiny_model) as fleet:
-        keyed = ("--admin-key", "admin")
-        first, second = fleet.serve(*keyed), fleet.serve(*keyed)
-        router = fleet.route("--engine", first.ready().grpc, second.ready().grpc, *keyed)
+    with Fleet(tiny_model) as fleet, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        absent = f"127.0.0.1:{deaf.getsockname()[1]}"
+        flags = ("--admin-key", "admin", "--shutdown-timeout", 600)  # longer than `stop` waits
+        engine = fleet.serve(*flags, "--hang-timeout", 600)
+        router = fleet.route("--engine", absent, *flags)
+        for node in (engine, router):
+            node.ready().http.headers["x-api-key"] = "admin"
 
-        page = visit(first, "#live")
+        page = visit(engine, "#live", hurry=True)
         expect(tile(page, "Restarts")).to_contain_text("0")
-        pid = first.http.get("/server_info", headers={"x-api-key": "admin"}).json()["engine_pid"]
+        pid = engine.http.get("/server_info").json()["engine_pid"]
         os.kill(pid, signal.SIGSTOP)
         expect(state(page)).to_have_text("Stuck")
         os.kill(pid, signal.SIGKILL)
         expect(tile(page, "Restarts")).to_contain_text("1")
         expect(plot(page, "Queue").locator(".live-restart")).to_have_count(1)
         expect(plot(page, "Queue").locator(".live-outage")).not_to_have_count(0)
+        page.get_by_role("tab", name="Cache").click()
+        button(page, "Enter the admin key").click()
+        enter_key(page, "Admin key", "admin")
+        expect(page.locator(".cache .badge")).to_have_text("Live")
+        wait_until(lambda: engine.http.get("/health").is_success)
 
-        page.goto(f"{router.ready().url}/#live")
-        page.get_by_role("button", name="Enter the admin key").click()
-        page.get_by_label("Admin key", exact=True).fill("admin")
-        page.keyboard.press("Enter")
-        engines = page.get_by_role("region", name="Engines")
-        expect(engines).to_contain_text("2 of 2 up")
-        second.kill()
+        routed = visit(router, "#live", hurry=True)
+        expect(routed.get_by_text("The router is waiting for an engine.")).to_be_visible()
+        router.http.post("/nodes/add", json={"url": engine.grpc}).raise_for_status()
+        button(routed, "Enter the admin key").click()
+        enter_key(routed, "Admin key", "admin")
+        engines = routed.get_by_role("region", name="Engines")
+        expect(engines).to_contain_text("1 of 2 up")
         generate(router, 5)
-        cells = [
-            engines.get_by_role("row", name=each.grpc).get_by_role("cell")
-            for each in (first, second)
-        ]
-        expect(cells[0]).to_have_text(["Aggregated", "Up", "0", "0", "0%", "0", "1", "0"])
-        expect(cells[1].nth(1)).to_contain_text("Down")
+        up, down = (
+            engines.get_by_role("row", name=address).get_by_role("cell")
+            for address in (engine.grpc, absent)
+        )
+        expect(up).to_have_text(["Aggregated", "Up", "0", "0", "0%", "0", "1", "0"])
+        expect(down.nth(1)).to_contain_text("Down")
         assert "GET /nodes/status" not in router.log
 
-        page.get_by_role("tab", name="Cache").click()
-        expect(page.get_by_text("A router has no cache of its own")).to_be_visible()
+        assert engine.stop() == 0
+        expect(page.locator(".cache .badge")).to_have_text("Reconnecting")
+        expect(engines).to_contain_text("0 of 2 up")
+        routed.get_by_role("tab", name="Cache").click()
+        expect(routed.get_by_text("A router has no cache of its own")).to_be_visible()
+        assert router.stop() == 0

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from saltern.frontends.http import ServerContext, create_app
 from saltern.frontends.http.gate import Gate
-from tests.console.chatting import ask, button, message_box, set_up
+from tests.console.chatting import ask, button, enter_key, message_box, set_up
 from tests.http.serving import run_app
 
 CONTRASTS = """async (pairs) => {
@@ -22,11 +22,6 @@ CONTRASTS = """async (pairs) => {
 }"""
 
 
-def enter_key(page, label, key):
-    page.get_by_label(label, exact=True).fill(key)
-    page.keyboard.press("Enter")
-
-
 @pytest.fixture
 def gate():
     thresholds = gc.get_threshold()
@@ -36,7 +31,7 @@ def gate():
 
 def test_it_waits_for_the_model(visit, served, gate):
     with run_app(gate) as server:
-        page = visit(server)
+        page = visit(server, hurry=True)
         expect(page.get_by_role("heading", name="The model is loading.")).to_be_visible()
         gate.open(ServerContext(model=served))
         expect(message_box(page)).to_be_focused()

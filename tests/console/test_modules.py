@@ -1,10 +1,13 @@
-"""The console's Markdown, in the browser, against markdown-it."""
+"""The console's modules, called on one page: Markdown against markdown-it, tokens and readings."""
 
+import math
 import random
 from html.parser import HTMLParser
 
-import pytest
 from markdown_it import MarkdownIt
+
+from saltern.contracts.state.board import Board
+from saltern.frontends.context import LOADING
 
 RENDER = """async ([texts, size]) => {
   const { Markdown } = await import("./console/markdown/markdown.js");
@@ -33,6 +36,24 @@ DOCUMENTS = [
 ]
 PREFIXES = ["", "", "", "- ", "* ", "1. ", "2. ", "> ", "  ", "   ", "  - ", "# ", "```", "---"]
 WORDS = ["a", "é", " ", " ", " b ", "*", "**", "_", "`", ".~~", ".", "\\*", "[l](https://a.test/)"]
+# Each step is [seconds, tokens generated in all, cumulative counts of first tokens], or null.
+HISTORY = """async steps => {
+    const {History} = await import("/console/live/history.js");
+    const {readMetrics} = await import("/console/live/reading.js");
+    const history = new History();
+    for (const step of steps) {
+        if (step === null) { history.interrupt(); continue; }
+        const [seconds, tokens, counts = [0, 0, 0]] = step;
+        const text = [
+            'saltern_engine_up{model_name="m"} 1.0',
+            `saltern_generation_tokens_total{model_name="m"} ${tokens}`,
+            ...["1.0", "2.0", "+Inf"].map((le, at) =>
+                `saltern_time_to_first_token_seconds_bucket{le="${le}"} ${counts[at]}`),
+        ].join("\\n");
+        history.add(1000 * seconds, "healthy", tokens === null ? null : readMetrics(text));
+    }
+    return history.points;
+}"""
 
 
 class Outline(HTMLParser):
@@ -80,11 +101,6 @@ def random_documents(count):
         return "".join(draw.choices(PREFIXES, k=draw.randrange(3)) + words)
 
     return ["\n".join(line() for _ in range(draw.randint(1, 6))) for _ in range(count)]
-
-
-@pytest.fixture
-def page(visit, server):
-    return visit(server)
 
 
 def test_it_agrees_with_markdown_it_however_the_text_is_cut(page):
@@ -149,3 +165,49 @@ def test_hostile_text_makes_a_shallow_tree_of_its_own_size(page):
     )
     for text, (depth, elements) in zip(texts, shapes, strict=True):
         assert depth < 64 and elements < len(text), text[:20]
+
+
+def test_a_character_split_across_tokens_is_one_mark(page):
+    pieces = [(b"a", 0.9), (b" \xf0\x9f", 0.5), (b"\xa6", 1), (b"\xa9", 0.5), (b"!", 0.5)]
+    pieces += [(b"\xc3", 0.01)]  # cut off
+    tokens = [{"bytes": list(data), "logprob": math.log(share)} for data, share in pieces]
+    marks = page.evaluate(
+        """async (tokens) => {
+          const view = new (await import("./console/chat/tokens.js")).TokenView();
+          for (const token of tokens) view.append([token]);
+          view.append([], { last: true });
+          return [...view.element.children].map((mark) => [mark.textContent, mark.classList[1]]);
+        }""",
+        tokens,
+    )
+    assert marks == [["a", "band-0"], [" 🦩", "band-2"], ["!", "band-1"], ["\ufffd", "band-3"]]
+
+
+def test_what_is_worked_out_from_readings(page):
+    def values(name, *steps):
+        return [point.get(name) for point in page.evaluate(HISTORY, steps)]
+
+    assert values("generated", [0, 500], [2, 520], [3, 520]) == [None, 10, 0]
+    # A new server, an unreachable one, a hidden page and a clock set back: none gives a spike.
+    assert values("generated", [0, 500], [1, 7], [2, 9]) == [None, None, 2]
+    assert values("generated", [0, 0], [1, None], [2, 900], [3, 901]) == [None, None, None, 1]
+    assert values("generated", [0, 0], None, [1, 900], [2, 901]) == [None, None, 1]
+    assert values("generated", [9, 0], [1, 900], [2, 901]) == [None, 1]
+    # Earlier requests do not count, and the latest only for ten seconds.
+    waits = [[0, 0, [50, 50, 50]], [1, 0, [51, 53, 54]], [11, 0, [51, 53, 54]]]
+    assert values("firstToken50", *waits) == [None, 1.5, None]
+    assert values("firstToken99", *waits) == [None, 2, None]
+    assert len(values("time", *([10 * index, 0] for index in range(200)))) == 91  # 15 minutes
+
+    board = Board()
+    messages = [board.health().detail]
+    board.record_death("crash", "it failed while loading.")
+    messages.append(board.health().detail)
+    board.update(phase="ready", draining=True)
+    messages += [board.health().detail, LOADING, "Something else."]
+    read = """async messages => {
+        const {readFailure} = await import("/console/live/reading.js");
+        return messages.map(message => readFailure({status: 503, message}).state);
+    }"""
+    states = ["loading", "restarting", "stopping", "loading", "unhealthy"]
+    assert page.evaluate(read, messages) == states
