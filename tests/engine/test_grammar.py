@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from saltern.engine.grammar.wire import Ask, Words
 from tests.engine.rig import EOS, Rig, make_request
 from tests.engine.targets import FAMILIES, compare_as_promised, make_backend
 from tests.http.serving import wait_until
+from tests.launch.commands import alive
 
 pytestmark = pytest.mark.parity
 
@@ -248,9 +248,3 @@ def test_a_vacated_engine_holds_no_process_and_starts_them_again(rig):
 
     (answer,) = rig.run(formed(json={"type": "boolean"}))
     assert isinstance(json.loads(answer.text()), bool)
-
-
-def alive(pid):
-    with suppress(OSError):
-        return not re.search(r"State:\sZ", Path(f"/proc/{pid}/status").read_text())
-    return False

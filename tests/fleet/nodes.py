@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.shared.process import Server, free_port
-from tests.launch.commands import SALTERN, command_line, wait_for
+from tests.launch.commands import SALTERN, alive, wait_for
 
 NAME = "acme/tiny"
 
@@ -71,7 +71,7 @@ class Node:
         """Like a power cut."""
         pids = self.signal(signal.SIGKILL)
         self.process.wait()
-        wait_for(lambda: not any(map(command_line, pids)))
+        wait_for(lambda: not any(map(alive, pids)))
 
     def restart(self) -> "Node":
         """On the same ports. It does not wait."""

@@ -17,7 +17,7 @@ from saltern.transport.remote.client import RemoteEngine
 from tests.engine.rig import make_prompt, make_request
 from tests.fleet.nodes import NAME
 from tests.fleet.relay import Relay
-from tests.launch.commands import command_line, wait_for
+from tests.launch.commands import alive, wait_for
 from tests.transport.hosting import collect, run
 
 PROMPT = list(make_prompt(203))
@@ -143,7 +143,7 @@ def engine_killer(node):
 
     def kill():
         os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: not command_line(pid))
+        wait_for(lambda: not alive(pid))
 
     return kill
 

@@ -14,7 +14,7 @@ from saltern.contracts.openengine import schema
 from saltern.frontends.grpc import GrpcServer, reflection
 from tests.certificates import make_certificate, needs_openssl
 from tests.grpc_api.client import ENDLESS, PROMPT, Client, Code, collect, refused
-from tests.launch.commands import command_line, saltern, wait_for
+from tests.launch.commands import alive, command_line, saltern, wait_for
 from tests.tiny import make_tiny_encoder
 
 pytestmark = needs_openssl
@@ -134,7 +134,7 @@ def test_a_frontend_that_is_told_to_leave_finishes_its_calls(connect, node):
     for pid in frontends:
         os.kill(pid, signal.SIGTERM)
     assert len(frontends) == 2 and len(collect(stream).ids()) == 500
-    wait_for(lambda: not any(map(command_line, frontends)))
+    wait_for(lambda: not any(map(alive, frontends)))
     client = connect("api-key")
     wait_for(lambda: status(client, schema.METHODS["GetLoad"].path) == Code.OK)
     assert "Traceback" not in node.log

@@ -47,11 +47,19 @@ class Serving:
         return wait_for(lambda: [pid for pid in self.pids() if role in command_line(pid)])[0]
 
     def assert_nothing_is_left(self, pids: list[int]) -> None:
-        wait_for(lambda: not any(map(command_line, pids)) and not any(self.temporary.iterdir()))
+        wait_for(lambda: not any(map(alive, pids)) and not any(self.temporary.iterdir()))
+
+
+def alive(pid: int) -> bool:
+    """Until its last thread has closed its files, which comes after it loses its command line."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+    return not re.search(r"State:\sZ.*Threads:\s1\n", status, re.DOTALL)
 
 
 def command_line(pid: int) -> str:
-    """Empty once the process has died."""
     try:
         return Path(f"/proc/{pid}/cmdline").read_text()
     except OSError:

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.shared.process import free_port
 from saltern import LLM
-from tests.launch.commands import command_line, serving, starting, wait_for
+from tests.launch.commands import alive, serving, starting, wait_for
 
 ONE_SLOT = ("--threads", 1, "--max-num-seqs", 1)
 SHORT = {"prompt": "One", "max_tokens": 2}
@@ -101,7 +101,7 @@ def test_a_stuck_engine_is_unhealthy_and_is_then_restarted(server, undisturbed):
         assert texts(events) == undisturbed
 
     wait_for(lambda: health(server.url) == 200)
-    assert not command_line(pid)
+    assert not alive(pid)
     assert "stopped by a signal" in server.log
 
 
@@ -128,11 +128,11 @@ def test_kills_while_it_reloads_do_not_wear_the_supervisor_out(server):
 def test_every_frontend_answers_and_a_dead_one_is_replaced(server):
     first, second = facts(server)["frontend_pids"]
     os.kill(first, signal.SIGKILL)
-    wait_for(lambda: not command_line(first))
+    wait_for(lambda: not alive(first))
     assert post(server, SHORT).status_code == 200
 
     os.kill(second, signal.SIGTERM)
-    wait_for(lambda: not command_line(second))
+    wait_for(lambda: not alive(second))
     assert post(server, SHORT).status_code == 200  # never a 503 from one that is still starting
     wait_for(lambda: len({*facts(server)["frontend_pids"]} - {first, second}) == 2)
 
@@ -195,7 +195,7 @@ def test_sigterm_lets_open_requests_finish_even_through_a_restart(tiny_model, un
             assert texts(events) == undisturbed
 
         assert server.process.wait(60) == 0
-        assert not any(map(command_line, pids))
+        assert not any(map(alive, pids))
         assert not any(server.temporary.iterdir())
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from saltern import LLM, EngineError, InvalidOption, ModelError, SamplingParams
-from tests.launch.commands import command_line, wait_for
+from tests.launch.commands import alive, wait_for
 
 SEEDED = SamplingParams(n=2, seed=3, max_tokens=8, ignore_eos=True, logprobs=2)
 LONG = SamplingParams(n=128, max_tokens=500, ignore_eos=True)
@@ -101,7 +101,7 @@ def test_the_first_fatal_error_wins_and_ends_open_calls(tiny_model, worker):
     assert (load.running_requests, load.queued_requests, load.used_kv_blocks) == (0, 0, 0)
     if worker:
         assert not Path(directory).exists()
-        assert not command_line(pid)
+        assert not alive(pid)
 
 
 def test_other_weights_after_a_crash_are_fatal_for_all_who_are_attached(tiny_model, tmp_path):
@@ -164,4 +164,4 @@ os.kill(os.getpid(), signal.SIGKILL)
     command = [sys.executable, "-c", program, tiny_model]
     pid, directory = subprocess.run(command, stdout=subprocess.PIPE, timeout=90).stdout.split()
 
-    wait_for(lambda: not command_line(int(pid)) and not Path(directory.decode()).exists())
+    wait_for(lambda: not alive(int(pid)) and not Path(directory.decode()).exists())

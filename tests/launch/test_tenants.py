@@ -6,7 +6,7 @@ import time
 
 import httpx
 
-from tests.launch.commands import command_line, saltern, starting, wait_for
+from tests.launch.commands import alive, saltern, starting, wait_for
 
 http = httpx.Client(timeout=90, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
@@ -60,7 +60,7 @@ def test_sighup_reloads_the_file_for_every_frontend(tiny_model, tmp_path):
         reload("[tenants.acme]\nkey = 'hush-0'\nmax_request = 1", f"{path}, line 3: unknown")
         os.kill(second, signal.SIGCONT)
         os.kill(first, signal.SIGKILL)
-        wait_for(lambda: not command_line(first))
+        wait_for(lambda: not alive(first))
         assert accepted() == [2]
         os.kill(second, signal.SIGSTOP)  # which leaves only the replacement
         assert accepted() == [2]
