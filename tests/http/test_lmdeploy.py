@@ -225,7 +225,7 @@ def test_ppl_is_the_loss_that_transformers_gives(trained, smol):
 
     cold = trained.reply(PPL, input=TEXT)
 
-    assert cold == {"ppl": pytest.approx(loss, abs=0.005)}
+    assert cold == {"ppl": pytest.approx(loss, abs=0.03)}  # BF16 activations move it by 0.01
     assert trained.reply(PPL, input=ids) == cold
 
 

@@ -24,6 +24,8 @@ from saltern.models.registry import build_model
 from tests.backends.driving import encode_tile, within
 
 MAX_MEAN_KL = 0.001
+# Some CPUs round activations to BF16, which a random router's near ties or a large adapter magnify.
+MAX_BF16_KL = 0.005
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,

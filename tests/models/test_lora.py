@@ -19,7 +19,7 @@ from saltern.formats.hub import find_model
 from saltern.models.lora import read_lora
 from tests.gguf_writing import convert, small_sentencepiece, write_gguf
 from tests.models.families import make_family
-from tests.models.reference import MAX_MEAN_KL, mean_kl, saltern_logprobs
+from tests.models.reference import MAX_BF16_KL, MAX_MEAN_KL, mean_kl, saltern_logprobs
 from tests.models.test_smollm2 import PROSE
 from tests.tiny import SIZES, SMOL, make_tiny
 from tests.tiny_lora import make_adapter
@@ -102,8 +102,10 @@ def test_each_setting_and_layout_matches_peft(llama, tmp_path, case):
     family, settings = CASES[case]
     model = llama if family == "llama" else make_family(family, tmp_path, vocab_size=VOCAB_SIZE)
     adapter = save_with_peft(model, tmp_path / "adapter", settings)
+    expected = peft_logprobs(model, adapter, TOKENS)
 
-    assert_matches(peft_logprobs(model, adapter, TOKENS), model, adapter)
+    assert_matches(expected, model, adapter, arithmetic="portable")
+    assert mean_kl(expected, saltern_logprobs(model, TOKENS, adapter=adapter)) < MAX_BF16_KL
 
 
 def test_gguf_and_quantized_bases_take_the_same_adapter(llama, tmp_path):

@@ -18,6 +18,7 @@ from tests.engine.variety import random_request, random_rig, repetitive_request
 from tests.models.families import FAMILIES, LONGROPE, WINDOW, YARN, make_family
 from tests.models.reference import (
     BACKENDS,
+    MAX_BF16_KL,
     MAX_MEAN_KL,
     edit_config,
     mean_kl,
@@ -96,10 +97,12 @@ def assert_matches_transformers(folder, backends=BACKENDS):
     expected = reference_logprobs(folder, TOKENS)
     assert -(np.exp(expected) * expected).sum(-1).mean() > 1  # a sure model would hide mistakes
     for backend in backends:
-        found = saltern_logprobs(folder, TOKENS, backend, threads=1)
+        options = {"arithmetic": "portable"} if backend == "native" else {}
+        found = saltern_logprobs(folder, TOKENS, backend, threads=1, **options)
         print(f"{folder.name} on {backend}: mean KL {mean_kl(expected, found):.1e}")
         assert mean_kl(expected, found) < MAX_MEAN_KL
         assert mean_kl(expected[WINDOW:], found[WINDOW:]) < MAX_MEAN_KL
+    assert mean_kl(expected, saltern_logprobs(folder, TOKENS, threads=1)) < MAX_BF16_KL
     return expected
 
 
@@ -117,7 +120,8 @@ def test_a_family_matches_transformers_and_a_mistake_would_not(folders, tmp_path
     expected = assert_matches_transformers(folders[name])
     for mistake in MISTAKES[name]:
         edit_config(copy_of(folders[name], tmp_path), **mistake)
-        assert mean_kl(expected, saltern_logprobs(tmp_path, TOKENS)) > 2 * MAX_MEAN_KL, mistake
+        mistaken = saltern_logprobs(tmp_path, TOKENS, arithmetic="portable")
+        assert mean_kl(expected, mistaken) > 2 * MAX_MEAN_KL, mistake
 
 
 def test_the_sinks_matter(folders, tmp_path):
