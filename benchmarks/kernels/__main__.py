@@ -39,6 +39,7 @@ _TIER_DEFINES = {
     "avx512_vnni": ["AVX512", "VNNI"],
     "avx512_bf16": ["AVX512", "VNNI"],
     "avx512_zen5": ["AVX512", "VNNI"],
+    "amx": ["AVX512", "VNNI"],
 }
 _DOTS = {"none": "dot_int16", "int8": "dot_int8", "int4": "dot_int4"}
 _READ_BYTES = 512 << 20

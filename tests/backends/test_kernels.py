@@ -5,6 +5,7 @@ from array import array
 import numpy as np
 import pytest
 
+from saltern.backends.cpu.library import available_tiers
 from saltern.backends.runner import NO_TOKEN, Draw, Score
 from saltern.contracts.errors import EngineError, InvalidOption
 from saltern.contracts.request import Sampling
@@ -35,10 +36,20 @@ def test_tiers_with_one_fingerprint_give_the_same_bits(awkward_f16, tier, monkey
     assert on_this_tier == answer()
 
 
+def test_tiers_that_round_bf16_their_own_way_have_their_own_fingerprints(awkward, monkeypatch):
+    answers = set()
+    for tier in available_tiers():
+        monkeypatch.setenv("SALTERN_CPU_TIER", tier)
+        with load(awkward) as runner:
+            answers.add((runner.fingerprint, run_alone(runner, random_tokens(70, 2)).tobytes()))
+    assert len(answers) == len(dict(answers))
+    assert len(answers) == 1 + len({"avx512_bf16", "amx"} & set(available_tiers()))
+
+
 def test_chunks_threads_and_block_sizes_change_nothing(awkward, tier):
     tokens = random_tokens(570, seed=3)
     answers = set()
-    cases = [(1024, 1, 16), (1, 2, 16), (33, 3, 48), (290, 7, 512)]
+    cases = [(1024, 1, 16), (1, 2, 16), (17, 2, 16), (33, 3, 48), (49, 2, 16), (290, 7, 512)]
     for chunk, threads, block_size in cases + [(rows, 2, 32) for rows in range(2, 14)]:
         with load(awkward, threads=threads, block_size=block_size) as runner:
             answer = run_alone(runner, tokens, chunk=chunk, block_size=block_size)

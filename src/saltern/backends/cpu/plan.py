@@ -30,7 +30,7 @@ class Plan:
         self._layers = recorder.layers
         self._vocab_size, self._token_types = recorder.vocab_size, recorder.token_types
         self._positions, self._routing = recorder.positions, recorder.routing
-        self._memory = recorder.memory
+        self._memory, self._tier = recorder.memory, recorder.precision.tier
         self.weights = list(dict.fromkeys(w for call in self.calls for w in call.weights))
         sizes = (weight.size_bytes(kernels) for weight in self.weights)
         *offsets, self.weight_bytes = itertools.accumulate(sizes, initial=0)
@@ -151,4 +151,7 @@ class Plan:
         facts += self._routing or ()
         if rows := self.calls[0].rows:
             facts += (rows, list(self._taps))
+        formats = {call.matrix.format for call in self.calls if call.matrix}
+        if self._tier == "amx" and abi.Format.BF16_DOT in formats:
+            facts += (self._tier,)  # whose tiles round otherwise than the vector instruction
         return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:20]

@@ -15,7 +15,7 @@ from saltern.formats.tensor import Tensor
 class Precision:
     quantization: str
     tier: str
-    portable: bool  # if so, the BF16 dot instruction, with its own rounding, is not used
+    portable: bool  # if so, the BF16 dot instructions, with their own roundings, are not used
 
     def format_of(self, part: Tensor, matrix: Matrix) -> Format:
         if part.dtype == MXFP4:  # its values stay, and the option rounds only its activations
@@ -32,8 +32,10 @@ class Precision:
             return Format.INT8
         if self.quantization == "int4":
             return Format.INT6 if part in matrix.fragile else Format.INT4
-        # On Zen 5 fixed point is faster than that instruction, so it only stands in for float32.
-        bf16_dot = self.tier == "avx512_bf16" or (self.tier == "avx512_zen5" and part.keep_values)
+        # On Zen 5 fixed point is faster than its instruction, so it only stands in for float32.
+        bf16_dot = self.tier in ("avx512_bf16", "amx") or (
+            self.tier == "avx512_zen5" and part.keep_values
+        )
         if bf16_dot and not self.portable and part.dtype == "BF16":
             return Format.BF16_DOT
         return Format[part.dtype] if part.keep_values else Format.FIXED16

@@ -1,5 +1,6 @@
 // Products with 16-bit and 32-bit weights. A tile of sums stays in registers while a group of
 // inputs goes by. The operand is [group][row][GROUP], of int16, BF16 or float.
+#include "amx.h"
 #include "wide_tile.h"
 
 INLINE int operand_bytes(int format) { return format <= FORMAT_BF16_DOT ? 2 : 4; }
@@ -131,6 +132,12 @@ static tiles_fn *const TILES[] = {
 };
 
 void multiply_wide(const struct job *job, const struct strip *strip) {
+#ifdef TIER_AMX
+  if (job->call->format == FORMAT_BF16_DOT) {
+    multiply_bf16_amx(job, strip);
+    return;
+  }
+#endif
   const int format = job->call->format, inputs = padded_inputs(job->call->in_width);
   const int input_bytes = LANES * weight_bytes(format),
             row_tiles = divide_up(strip->rows, TILE_ROWS);

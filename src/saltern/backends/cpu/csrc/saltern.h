@@ -11,7 +11,7 @@ enum { ABI_VERSION = 12 };
 // How a matrix is packed; packed.h has the layouts.
 enum format {
   FORMAT_FIXED16,   // int16, times one scale per column
-  FORMAT_BF16_DOT,  // BF16, for the BF16 dot instruction
+  FORMAT_BF16_DOT,  // BF16, for a BF16 dot instruction
   // Floats, multiplied in float32.
   FORMAT_BF16,
   FORMAT_F16,

@@ -1,5 +1,25 @@
 // Which tiers this CPU runs. Only the scalar library is asked, since any CPU can load it.
+#define _GNU_SOURCE  // for syscall
 #include "saltern.h"
+
+#if defined(BUILT_AMX) || defined(TIER_AMX)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lets a process use the tiles only once it has asked, since they enlarge its signal frames.
+static int may_use_amx(void) {
+  enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+  const unsigned needed = 1u << 22 | 1u << 24;  // BF16 and tiles
+  unsigned features, unused;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) &&
+         (features & needed) == needed &&
+         syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
+}
+#endif
+#ifdef TIER_AMX
+__attribute__((constructor)) static void ask_for_amx(void) { may_use_amx(); }
+#endif
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -24,6 +44,11 @@ const char *saltern_tiers(void) {
     return "scalar avx2";
   if (!HAS("avx512vnni")) return "scalar avx2 avx512";
   if (!HAS("avx512bf16")) return "scalar avx2 avx512 avx512_vnni";
+#ifdef BUILT_AMX
+  if (may_use_amx()) return "scalar avx2 avx512 avx512_bf16 avx512_vnni amx";
+#endif
+  // Intel's vector instruction for BF16 has a third of fixed point's speed.
+  if (__builtin_cpu_is("intel")) return "scalar avx2 avx512 avx512_bf16 avx512_vnni";
   if (!is_zen5()) return "scalar avx2 avx512 avx512_vnni avx512_bf16";
   return "scalar avx2 avx512 avx512_vnni avx512_bf16 avx512_zen5";
 #elif defined(__aarch64__) && defined(__linux__)
