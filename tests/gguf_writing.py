@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +81,12 @@ def architecture(config: Mapping[str, Any]) -> str:
     return "llama" if config["model_type"] == "mistral" else config["model_type"]
 
 
+_name_map = cache(gguf.TensorNameMap)
+
+
 def gguf_name(name: str, config: Mapping[str, Any]) -> str:
     arch = gguf.MODEL_ARCH[architecture(config).upper()]
-    names = gguf.TensorNameMap(arch, config["num_hidden_layers"])
+    names = _name_map(arch, config["num_hidden_layers"])
     return names.get_name(name, try_suffixes=[".weight", ".bias"])
 
 
