@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from saltern.backends.cpu.library import choose_tier
 from tests.http.serving import (
     CHAT,
     COMPLETIONS,
@@ -225,7 +226,8 @@ def test_ppl_is_the_loss_that_transformers_gives(trained, smol):
 
     cold = trained.reply(PPL, input=TEXT)
 
-    assert cold == {"ppl": pytest.approx(loss, abs=0.03)}  # BF16 activations move it by 0.01
+    rounds_to_bf16 = choose_tier() in ("avx512_bf16", "amx")
+    assert cold == {"ppl": pytest.approx(loss, abs=0.03 if rounds_to_bf16 else 0.005)}
     assert trained.reply(PPL, input=ids) == cold
 
 

@@ -2,8 +2,20 @@
 #define _GNU_SOURCE  // for syscall
 #include "saltern.h"
 
-#if defined(BUILT_AMX) || defined(TIER_AMX)
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__x86_64__)
 #include <cpuid.h>
+
+// Older compilers have no name for it. It is AMD's family 0x1a, which CPUID gives as 0xf + 0xb.
+__attribute__((unused)) static int is_zen5(void) {
+  unsigned signature, unused;
+  return __builtin_cpu_is("amd") && __get_cpuid(1, &signature, &unused, &unused, &unused) &&
+         (signature & 0x0ff00f00) == 0x00b00f00;
+}
+#endif
+
+#if defined(BUILT_AMX) || defined(TIER_AMX)
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -21,19 +33,6 @@ static int may_use_amx(void) {
 __attribute__((constructor)) static void ask_for_amx(void) { may_use_amx(); }
 #endif
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__x86_64__)
-#include <cpuid.h>
-
-// Older compilers have no name for it. It is AMD's family 0x1a, which CPUID gives as 0xf + 0xb.
-__attribute__((unused)) static int is_zen5(void) {
-  unsigned signature, unused;
-  return __builtin_cpu_is("amd") && __get_cpuid(1, &signature, &unused, &unused, &unused) &&
-         (signature & 0x0ff00f00) == 0x00b00f00;
-}
-#endif
-
 const char *saltern_tiers(void) {
 #if defined(EMULATE_AVX512)
   return "scalar avx2 avx512 avx512_vnni avx512_bf16 avx512_zen5";
@@ -43,10 +42,12 @@ const char *saltern_tiers(void) {
   if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl"))
     return "scalar avx2";
   if (!HAS("avx512vnni")) return "scalar avx2 avx512";
-  if (!HAS("avx512bf16")) return "scalar avx2 avx512 avx512_vnni";
 #ifdef BUILT_AMX
-  if (may_use_amx()) return "scalar avx2 avx512 avx512_bf16 avx512_vnni amx";
+  if (may_use_amx())
+    return HAS("avx512bf16") ? "scalar avx2 avx512 avx512_bf16 avx512_vnni amx"
+                             : "scalar avx2 avx512 avx512_vnni amx";  // a hypervisor hides it
 #endif
+  if (!HAS("avx512bf16")) return "scalar avx2 avx512 avx512_vnni";
   // Intel's vector instruction for BF16 has a third of fixed point's speed.
   if (__builtin_cpu_is("intel")) return "scalar avx2 avx512 avx512_bf16 avx512_vnni";
   if (!is_zen5()) return "scalar avx2 avx512 avx512_vnni avx512_bf16";
