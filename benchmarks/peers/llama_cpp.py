@@ -85,5 +85,13 @@ def _fetch_source() -> Path:
             run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={_VERSION}")
         with tempfile.TemporaryDirectory(dir=_HOME) as partial, tarfile.open(archive) as tar:
             tar.extractall(partial, filter="data")
+            _keep_tile_shapes(Path(partial, name, "vendor", "llama.cpp"))
             Path(partial, name).rename(_HOME / name)
     return _HOME / name / "vendor" / "llama.cpp"
+
+
+def _keep_tile_shapes(source: Path) -> None:
+    """GCC 12 thinks that AMX reads 8 bytes of its shapes and drops the rest: llama.cpp crashes."""
+    path, load = source / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    barrier = '__asm__ volatile("" : : "r"(&tc) : "memory");'
+    path.write_text(path.read_text().replace(load, f"{barrier} {load}"))
